@@ -1,0 +1,99 @@
+package config
+
+import (
+	"errors"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// Flags are an upstream component's command-line flags, named without dashes.
+// They win over the ones that kelp sets.
+type Flags map[string]string
+
+// Args spells the flags as arguments, in a stable order.
+func (f Flags) Args() []string {
+	var args []string
+	for _, name := range slices.Sorted(maps.Keys(f)) {
+		args = append(args, "--"+name+"="+f[name])
+	}
+	return args
+}
+
+// With returns f with the flags of other laid over it.
+func (f Flags) With(other Flags) Flags {
+	merged := Flags{}
+	maps.Copy(merged, f)
+	maps.Copy(merged, other)
+	return merged
+}
+
+// Component passes settings through to an upstream component.
+type Component struct {
+	Flags Flags `json:"flags,omitempty"`
+}
+
+// APIServer configures kube-apiserver.
+type APIServer struct {
+	// Port is the host port of the API. By default kelp picks a free one and
+	// keeps it.
+	Port uint16 `json:"port,omitempty"`
+	// Names are more DNS names and addresses for the serving certificate.
+	Names []string `json:"names,omitempty"`
+	Flags Flags    `json:"flags,omitempty"`
+}
+
+// Kubelet configures the kubelet.
+type Kubelet struct {
+	Flags Flags `json:"flags,omitempty"`
+	// Config is a drop-in: fields of upstream's KubeletConfiguration.
+	Config map[string]any `json:"config,omitempty"`
+}
+
+// KubeProxy configures kube-proxy.
+type KubeProxy struct {
+	// Config is a drop-in: fields of upstream's KubeProxyConfiguration.
+	Config map[string]any `json:"config,omitempty"`
+}
+
+var (
+	flagName = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]*$`)
+	gateName = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9]*$`)
+	certName = regexp.MustCompile(`^(\*\.)?[A-Za-z0-9:][A-Za-z0-9.:_-]{0,252}$`)
+)
+
+func (c *Config) validateComponents() error {
+	errs := []error{
+		c.APIServer.Flags.validate("apiServer.flags"),
+		c.ControllerManager.Flags.validate("controllerManager.flags"),
+		c.Scheduler.Flags.validate("scheduler.flags"),
+		c.Kubelet.Flags.validate("kubelet.flags"),
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.FeatureGates)) {
+		if !gateName.MatchString(name) {
+			errs = append(errs, fieldErrorf("featureGates", "%q is not the name of a feature gate", name))
+		}
+	}
+	for _, name := range c.APIServer.Names {
+		if !certName.MatchString(name) {
+			errs = append(errs, fieldErrorf("apiServer.names", "%q is neither a DNS name nor an address", name))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (f Flags) validate(path string) error {
+	var errs []error
+	for _, name := range slices.Sorted(maps.Keys(f)) {
+		switch {
+		case strings.HasPrefix(name, "-"):
+			errs = append(errs, fieldErrorf(path+"."+name, "write the flag's name without dashes"))
+		case !flagName.MatchString(name):
+			errs = append(errs, fieldErrorf(path+"."+name, "is not the name of a flag"))
+		case name == "feature-gates":
+			errs = append(errs, fieldErrorf(path+"."+name, "components share their feature gates; use featureGates"))
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,52 @@
+// Package config reads and checks the file that a user gives to kelp up. Each
+// section has its own file here, with its type and its checks.
+package config
+
+import (
+	"errors"
+	"fmt"
+)
+
+// APIVersion is the version of the file format.
+const APIVersion = "kelp/v1"
+
+// Config is the user's file. Its zero value is the default cluster.
+type Config struct {
+	APIVersion string `json:"apiVersion,omitempty"`
+	// Kind may be left out; the only kind is Cluster.
+	Kind string `json:"kind,omitempty"`
+	// Mounts are the host folders and files that the node can see.
+	Mounts  []Mount `json:"mounts,omitempty"`
+	Network Network `json:"network,omitzero"`
+	Images  Images  `json:"images,omitzero"`
+	// FeatureGates apply to every Kubernetes component.
+	FeatureGates      map[string]bool `json:"featureGates,omitempty"`
+	APIServer         APIServer       `json:"apiServer,omitzero"`
+	ControllerManager Component       `json:"controllerManager,omitzero"`
+	Scheduler         Component       `json:"scheduler,omitzero"`
+	Kubelet           Kubelet         `json:"kubelet,omitzero"`
+	KubeProxy         KubeProxy       `json:"kubeProxy,omitzero"`
+}
+
+// Validate reports every field that is wrong, each by its path.
+func (c *Config) Validate() error {
+	return errors.Join(
+		c.validateMounts(),
+		c.Network.validate(),
+		c.Images.validate(),
+		c.validateComponents(),
+	)
+}
+
+// FieldError is a fault in one field.
+type FieldError struct {
+	// Path is the field as the user writes it, such as mounts[0].host.
+	Path    string
+	Problem string
+}
+
+func (e *FieldError) Error() string { return e.Path + ": " + e.Problem }
+
+func fieldErrorf(path, format string, args ...any) error {
+	return &FieldError{Path: path, Problem: fmt.Sprintf(format, args...)}
+}

@@ -1,0 +1,108 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// Mount shows a host folder or file in the node, for hostPath volumes.
+type Mount struct {
+	// Host is the path on the host. In a file, a relative path starts at the
+	// file's folder, and ~ is the user's home.
+	Host string `json:"host"`
+	// Node is the path in the node; the default is the host's path.
+	Node     string `json:"node,omitempty"`
+	ReadOnly bool   `json:"readOnly,omitempty"`
+}
+
+// ParseMount reads HOST[:NODE][:ro], the value of --mount.
+func ParseMount(s string) (Mount, error) {
+	parts := strings.Split(s, ":")
+	var m Mount
+	if last := parts[len(parts)-1]; len(parts) > 1 && (last == "ro" || last == "rw") {
+		m.ReadOnly = last == "ro"
+		parts = parts[:len(parts)-1]
+	}
+	if len(parts) > 2 || slices.Contains(parts, "") {
+		return m, errors.New("want HOST[:NODE][:ro]; give a path that has a colon under mounts in the config file")
+	}
+	m.Host = parts[0]
+	if len(parts) == 2 {
+		m.Node = parts[1]
+		if !filepath.IsAbs(m.Node) {
+			return m, fmt.Errorf("the path in the node, %q, must start with /", m.Node)
+		}
+	}
+	return m, nil
+}
+
+// Resolve makes the host path absolute and fills in the node path.
+func (m Mount) Resolve(dir, home string) Mount {
+	m.Host = resolvePath(m.Host, dir, home)
+	if m.Node == "" {
+		m.Node = m.Host
+	}
+	if m.Node != "" {
+		m.Node = filepath.Clean(m.Node)
+	}
+	return m
+}
+
+func (m Mount) String() string {
+	if m.ReadOnly {
+		return m.Host + ":" + m.Node + ":ro"
+	}
+	return m.Host + ":" + m.Node
+}
+
+// resolvePath makes a path from the user absolute. An empty one stays empty.
+func resolvePath(path, dir, home string) string {
+	switch {
+	case path == "":
+		return ""
+	case home != "" && (path == "~" || strings.HasPrefix(path, "~/")):
+		return filepath.Join(home, path[1:])
+	case filepath.IsAbs(path):
+		return filepath.Clean(path)
+	}
+	return filepath.Join(dir, path)
+}
+
+// The node needs these paths for itself. A mount may lie below the first kind,
+// and may touch the second in no way.
+var (
+	uncoverable = []string{"/bin", "/dev", "/etc", "/opt/cni/bin", "/run", "/var/lib/kubelet", "/var/log"}
+	reserved    = []string{"/kelp", "/proc", "/sys", "/etc/kelp", "/run/kelp", "/run/containerd", "/var/lib/containerd", "/var/lib/etcd", "/var/lib/kelp"}
+)
+
+func (c *Config) validateMounts() error {
+	var errs []error
+	seen := map[string]bool{}
+	for i, m := range c.Mounts {
+		path := fmt.Sprintf("mounts[%d]", i)
+		covers := func(p string) bool { return Within(p, m.Node) }
+		switch {
+		case m.Host == "":
+			errs = append(errs, fieldErrorf(path+".host", "is required"))
+		case strings.ContainsRune(m.Host+m.Node, 0):
+			errs = append(errs, fieldErrorf(path, "a path has a NUL byte"))
+		case !filepath.IsAbs(m.Node):
+			errs = append(errs, fieldErrorf(path+".node", "%q must start with /", m.Node))
+		case slices.ContainsFunc(uncoverable, covers),
+			slices.ContainsFunc(reserved, func(p string) bool { return covers(p) || Within(m.Node, p) }):
+			errs = append(errs, fieldErrorf(path+".node", "the node needs %s for itself; mount %s at another path, such as /mnt/host", m.Node, m.Host))
+		case seen[m.Node]:
+			errs = append(errs, fieldErrorf(path+".node", "two mounts are at %s", m.Node))
+		}
+		seen[m.Node] = true
+	}
+	return errors.Join(errs...)
+}
+
+// Within reports whether path is dir or lies below it. Both must be clean.
+func Within(path, dir string) bool {
+	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
+}

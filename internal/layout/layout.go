@@ -1,0 +1,53 @@
+// Package layout names the paths inside a node. The host side builds the
+// node's root from them and the components find each other by them.
+package layout
+
+// Read-only.
+const (
+	// Payload holds the programs that kelp carries.
+	Payload = "/kelp/payload"
+	Bin     = Payload + "/bin"
+)
+
+// In memory, made anew at each start.
+const (
+	// Etc holds the plan and the configuration generated from it.
+	Etc  = "/etc/kelp"
+	Plan = Etc + "/node.json"
+
+	// Sockets is the one folder that the host side also holds open.
+	Sockets = "/kelp/sockets"
+	// InitSocketName and AgentSocketName are the sockets in it.
+	InitSocketName  = "init.sock"
+	AgentSocketName = "agent.sock"
+
+	// Run is for the components' own short-lived files.
+	Run              = "/run/kelp"
+	ContainerdState  = "/run/containerd"
+	ContainerdSocket = ContainerdState + "/containerd.sock"
+
+	CNIConfig = "/etc/cni/net.d"
+	CNIBin    = "/opt/cni/bin"
+)
+
+// Kept in the cluster's state folder.
+const (
+	// Var is where the node's data is mounted.
+	Var = "/var"
+
+	ContainerdRoot = Var + "/lib/containerd"
+	KubeletRoot    = Var + "/lib/kubelet"
+	Etcd           = Var + "/lib/etcd"
+	// Data is for what kelp's own components keep.
+	Data    = Var + "/lib/kelp"
+	PKI     = Data + "/pki"
+	Volumes = Data + "/volumes"
+	// Logs has one rotated file for each component.
+	Logs = Var + "/log/kelp"
+)
+
+// Ports in the node's network namespace.
+const (
+	APIPort     = 6443
+	KubeletPort = 10250
+)

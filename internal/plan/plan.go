@@ -1,0 +1,60 @@
+// Package plan is what the host decides about a node before it starts. The
+// plan crosses into the sandbox once, and every component there acts on it.
+package plan
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"os"
+
+	"kelp/internal/config"
+	"kelp/internal/layout"
+	"kelp/internal/net/addrs"
+)
+
+// Node is the plan of one node.
+type Node struct {
+	Cluster string `json:"cluster"`
+	// Name is the name of the Node object, and the node's hostname.
+	Name string `json:"name"`
+	// Index selects the node's address and its slice of the pod range.
+	Index     int        `json:"index"`
+	Addresses addrs.Plan `json:"addresses"`
+	// MTU is the MTU of the node's eth0, and so of the pods' links.
+	MTU int `json:"mtu"`
+	// UIDs and GIDs count the IDs that exist in the node, from 0 up with no gap.
+	UIDs uint32 `json:"uids"`
+	GIDs uint32 `json:"gids"`
+	// Snapshotter is "overlayfs", or "native" where overlays cannot be mounted.
+	Snapshotter string `json:"snapshotter"`
+	// Config is the user's configuration, checked.
+	Config config.Config `json:"config"`
+}
+
+// IP is the node's primary InternalIP.
+func (n *Node) IP() netip.Addr { return n.Addresses.IPv4.Node(n.Index) }
+
+// Load reads the plan from inside the node.
+func Load() (*Node, error) {
+	data, err := os.ReadFile(layout.Plan)
+	if err != nil {
+		return nil, fmt.Errorf("this program runs only inside a kelp node: %w", err)
+	}
+	var n Node
+	if err := json.Unmarshal(data, &n); err != nil {
+		return nil, fmt.Errorf("read %s: %w", layout.Plan, err)
+	}
+	return &n, nil
+}
+
+// Files are the files that the host gives a node at its start, by their path
+// in the node. They live in memory, and only the node's root can read the
+// secret ones.
+type Files map[string]File
+
+// File is one of Files.
+type File struct {
+	Data   []byte `json:"data"`
+	Secret bool   `json:"secret,omitempty"`
+}
