@@ -1,6 +1,12 @@
 package config
 
-import "net/netip"
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+)
 
 // Network configures the cluster's addresses and its way to and from the host.
 type Network struct {
@@ -11,11 +17,157 @@ type Network struct {
 	DualStack bool `json:"dualStack,omitempty"`
 	// IPv6 holds the IPv6 ranges.
 	IPv6 Ranges `json:"ipv6,omitzero"`
+
 	// PublishAddress is the host address on which Services and host ports
 	// listen. The default is loopback.
 	PublishAddress netip.Addr `json:"publishAddress,omitzero"`
+	// PublishToAllUsers lets the host's other users reach the ports that are
+	// published on loopback. It never applies to the API.
+	PublishToAllUsers bool `json:"publishToAllUsers,omitempty"`
+	// PortMappings publish a port under another number.
+	PortMappings []PortMapping `json:"portMappings,omitempty"`
+
+	// HostLoopbackPorts are the TCP and UDP ports on the host's loopback that
+	// pods may reach, as host.kelp.internal.
+	HostLoopbackPorts []uint16 `json:"hostLoopbackPorts,omitempty"`
+	// DenyEgress adds to the ranges that the cluster cannot reach, and
+	// AllowEgress makes exceptions. The longest match decides.
+	DenyEgress  []netip.Prefix `json:"denyEgress,omitempty"`
+	AllowEgress []netip.Prefix `json:"allowEgress,omitempty"`
+
+	// Driver carries the cluster's outgoing traffic. By default it is the
+	// built-in one, or the next best on a kernel that cannot run it.
+	Driver Driver `json:"driver,omitempty"`
+	// Bridge is the host bridge of the lxc-user-nic driver; the default is lxcbr0.
+	Bridge string `json:"bridge,omitempty"`
 }
 
+// Driver names a way to carry outgoing traffic.
+type Driver string
+
+// The drivers, best first.
+const (
+	DriverBuiltin     Driver = "builtin"
+	DriverPasta       Driver = "pasta"
+	DriverSlirp4netns Driver = "slirp4netns"
+	DriverLXCUserNIC  Driver = "lxc-user-nic"
+)
+
+// PortMapping publishes at HostPort what the cluster publishes at Port.
+type PortMapping struct {
+	Port     uint16 `json:"port"`
+	HostPort uint16 `json:"hostPort"`
+	// Protocol is TCP or UDP; the default is both.
+	Protocol string `json:"protocol,omitempty"`
+}
+
+func (m PortMapping) covers(protocol string) bool {
+	return m.Protocol == "" || protocol == "" || m.Protocol == protocol
+}
+
+// HostPort is the host port at which a port of the cluster is published.
+func (n *Network) HostPort(protocol string, port uint16) uint16 {
+	for _, m := range n.PortMappings {
+		if m.Port == port && m.covers(protocol) {
+			return m.HostPort
+		}
+	}
+	return port
+}
+
+// maxNetworkList bounds each list, since entries become sockets and rules.
+const maxNetworkList = 128
+
 func (n *Network) validate() error {
-	return n.validateRanges()
+	for _, list := range []struct {
+		name string
+		size int
+	}{
+		{"portMappings", len(n.PortMappings)}, {"hostLoopbackPorts", len(n.HostLoopbackPorts)},
+		{"denyEgress", len(n.DenyEgress)}, {"allowEgress", len(n.AllowEgress)},
+	} {
+		if list.size > maxNetworkList {
+			return fieldErrorf("network."+list.name, "has %d entries, and the limit is %d", list.size, maxNetworkList)
+		}
+	}
+	return errors.Join(n.validateRanges(), n.validatePublishing(), n.validateEgress(), n.validateDriver())
+}
+
+func (n *Network) validatePublishing() error {
+	var errs []error
+	switch a := n.PublishAddress; {
+	case a.Is4In6():
+		errs = append(errs, fieldErrorf("network.publishAddress", "write %s as %s", a, a.Unmap()))
+	case a.IsMulticast(), a.Zone() != "", a.Is6() && a.IsLinkLocalUnicast(), a == netip.AddrFrom4([4]byte{255, 255, 255, 255}):
+		errs = append(errs, fieldErrorf("network.publishAddress", "cannot listen on %s; give an address of the host, 0.0.0.0 or ::", a))
+	}
+	for i, m := range n.PortMappings {
+		path := fmt.Sprintf("network.portMappings[%d]", i)
+		switch {
+		case m.Port == 0:
+			errs = append(errs, fieldErrorf(path+".port", "must be from 1 to 65535"))
+		case m.HostPort == 0:
+			errs = append(errs, fieldErrorf(path+".hostPort", "must be from 1 to 65535"))
+		case m.Protocol != "" && m.Protocol != "TCP" && m.Protocol != "UDP":
+			errs = append(errs, fieldErrorf(path+".protocol", "%q is neither TCP nor UDP", m.Protocol))
+		case slices.ContainsFunc(n.PortMappings[:i], func(o PortMapping) bool { return o.covers(m.Protocol) && o.Port == m.Port }):
+			errs = append(errs, fieldErrorf(path+".port", "%d is mapped twice", m.Port))
+		case slices.ContainsFunc(n.PortMappings[:i], func(o PortMapping) bool { return o.covers(m.Protocol) && o.HostPort == m.HostPort }):
+			errs = append(errs, fieldErrorf(path+".hostPort", "two ports are mapped to %d", m.HostPort))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (n *Network) validateEgress() error {
+	var errs []error
+	for i, port := range n.HostLoopbackPorts {
+		path := fmt.Sprintf("network.hostLoopbackPorts[%d]", i)
+		if port == 0 {
+			errs = append(errs, fieldErrorf(path, "must be from 1 to 65535"))
+		} else if slices.Contains(n.HostLoopbackPorts[:i], port) {
+			errs = append(errs, fieldErrorf(path, "%d is listed twice", port))
+		}
+	}
+	for i, p := range n.DenyEgress {
+		errs = append(errs, checkEgressRange(fmt.Sprintf("network.denyEgress[%d]", i), p))
+	}
+	for i, p := range n.AllowEgress {
+		path := fmt.Sprintf("network.allowEgress[%d]", i)
+		switch err := checkEgressRange(path, p); {
+		case err != nil:
+			errs = append(errs, err)
+		case p.Addr().IsLoopback():
+			errs = append(errs, fieldErrorf(path, "%s is a pod's own loopback; list the host's ports under network.hostLoopbackPorts", p))
+		case slices.Contains(n.DenyEgress, p):
+			errs = append(errs, fieldErrorf(path, "%s is also under network.denyEgress", p))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func checkEgressRange(path string, p netip.Prefix) error {
+	switch {
+	case !p.IsValid():
+		return fieldErrorf(path, "want a range such as 192.0.2.0/24")
+	case p.Addr().Is4In6():
+		return fieldErrorf(path, "write %s as an IPv4 range", p)
+	case p != p.Masked():
+		return fieldErrorf(path, "%s has host bits set; the range is %s", p, p.Masked())
+	}
+	return nil
+}
+
+var linkName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,14}$`)
+
+func (n *Network) validateDriver() error {
+	switch {
+	case !slices.Contains([]Driver{"", DriverBuiltin, DriverPasta, DriverSlirp4netns, DriverLXCUserNIC}, n.Driver):
+		return fieldErrorf("network.driver", "%q is not one of builtin, pasta, slirp4netns and lxc-user-nic", n.Driver)
+	case n.Bridge != "" && n.Driver != DriverLXCUserNIC:
+		return fieldErrorf("network.bridge", "applies only with network.driver: lxc-user-nic")
+	case n.Bridge != "" && !linkName.MatchString(n.Bridge):
+		return fieldErrorf("network.bridge", "%q is not the name of a network interface", n.Bridge)
+	}
+	return nil
 }
