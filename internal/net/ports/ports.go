@@ -18,6 +18,7 @@ const (
 	// result that says so.
 	MaxListeners    = 1024
 	MaxSourceRanges = 256
+	MaxTargets      = 256
 	// MaxText bounds an ID and an owner, in bytes.
 	MaxText = 512
 )
@@ -44,8 +45,9 @@ type Listener struct {
 	// loopback and the address that the user published. An unspecified address
 	// or the node's own means the same as none.
 	HostIP netip.Addr `json:"hostIP,omitzero"`
-	// Targets are where connections go: addresses in the cluster's ranges, at
-	// most one of each IP version.
+	// Targets are where connections go: addresses in the cluster's ranges. Those
+	// of the client's IP version take turns, or all if there is none. With no
+	// target the port is held, and clients are refused.
 	Targets []netip.AddrPort `json:"targets"`
 	// SourceRanges, if there are any, are the only clients admitted. They apply
 	// to a client's address on the host's network, loopback included.
@@ -106,9 +108,8 @@ func (l Listener) Check() error {
 		return errors.New("the host address has a zone")
 	case len(l.SourceRanges) > MaxSourceRanges:
 		return fmt.Errorf("it has %d source ranges, and the limit is %d", len(l.SourceRanges), MaxSourceRanges)
-	case len(l.Targets) == 0, len(l.Targets) > 2,
-		len(l.Targets) == 2 && l.Targets[0].Addr().Is4() == l.Targets[1].Addr().Is4():
-		return errors.New("it needs one target, or one of each IP version")
+	case len(l.Targets) > MaxTargets:
+		return fmt.Errorf("it has %d targets, and the limit is %d", len(l.Targets), MaxTargets)
 	}
 	for _, target := range l.Targets {
 		if !target.IsValid() || target.Port() == 0 {
