@@ -1,0 +1,105 @@
+package cni
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/atomicfile"
+	"kelp/internal/layout"
+	"kelp/internal/net/nft"
+	"kelp/internal/plan"
+)
+
+const table = "inet kelp-pods"
+
+// Install prepares the node for pods, and makes the plugin known to
+// containerd. It runs in the node, and may run again while pods do.
+func Install(n *plan.Node) error {
+	c := nodeConfig(n)
+	if err := prepare(context.Background(), c); err != nil {
+		return fmt.Errorf("prepare the pod network: %w", err)
+	}
+	list, err := json.MarshalIndent(map[string]any{"cniVersion": specVersion, "name": "kelp", "plugins": []*config{c}}, "", "  ")
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(os.MkdirAll(layout.CNIBin, 0o755), os.MkdirAll(layout.CNIConfig, 0o755)); err != nil {
+		return err
+	}
+	err = os.Symlink(filepath.Join(layout.Bin, pluginName), filepath.Join(layout.CNIBin, pluginName))
+	if err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return atomicfile.Write(filepath.Join(layout.CNIConfig, "10-kelp.conflist"), list, 0o644)
+}
+
+func nodeConfig(n *plan.Node) *config {
+	c := &config{Type: pluginName, MTU: n.MTU, State: NodeState, Capabilities: map[string]bool{"portMappings": true}}
+	for _, f := range n.Addresses.Families() {
+		c.Slices = append(c.Slices, f.PodSlice(n.Index))
+	}
+	return c
+}
+
+func prepare(ctx context.Context, c *config) error {
+	for _, slice := range c.Slices {
+		// An address that no pod has must not follow the default route out.
+		if err := netlink.RouteReplace(&netlink.Route{Dst: ipNet(slice), Type: unix.RTN_UNREACHABLE}); err != nil {
+			return fmt.Errorf("route %s: %w", slice, err)
+		}
+	}
+	return baseRules().Run(ctx)
+}
+
+// baseRules are the rules that hold for every pod. A pod without host ports
+// thus starts and stops with no nftables transaction.
+func baseRules() *nft.Script {
+	s := new(nft.Script)
+	chain := func(name, hook string, rules ...string) {
+		s.Add("add chain %s %s %s", table, name, hook)
+		s.Add("flush chain %s %s", table, name)
+		for _, rule := range rules {
+			s.Add("add rule %s %s %s", table, name, rule)
+		}
+	}
+	s.Add("add table %s", table)
+	for _, v := range []string{"4", "6"} {
+		addr := "ipv" + v + "_addr"
+		s.Add("add map %s bound%s { type %s . inet_proto . inet_service : %[3]s . inet_service; }", table, v, addr)
+		s.Add("add map %s any%s { type inet_proto . inet_service : %s . inet_service; }", table, v, addr)
+		s.Add("add set %s hairpin%s { type %s . %[3]s; }", table, v, addr)
+	}
+	const pods = `"` + LinkPrefix + `*"`
+
+	// Before connection tracking, which a forged packet must not touch either.
+	chain("guard", "{ type filter hook prerouting priority raw; }",
+		"iifname != "+pods+" accept",
+		"fib saddr . iif oif missing drop",
+		"ip daddr 127.0.0.0/8 drop")
+
+	chain("host-ports", "",
+		"dnat ip to ip daddr . meta l4proto . th dport map @bound4",
+		"meta nfproto ipv4 dnat ip to meta l4proto . th dport map @any4",
+		// The kernel cannot route from ::1 to a pod; let the client try 127.0.0.1 next.
+		"ip6 saddr ::1 return",
+		"dnat ip6 to ip6 daddr . meta l4proto . th dport map @bound6",
+		"meta nfproto ipv6 dnat ip6 to meta l4proto . th dport map @any6")
+	// After kube-proxy, which is at -100.
+	chain("prerouting", "{ type nat hook prerouting priority -90; }", "fib daddr type local jump host-ports")
+	chain("output", "{ type nat hook output priority -90; }", "fib daddr type local jump host-ports")
+	// Only the clients whose address the pod would take for its own lose it.
+	chain("postrouting", "{ type nat hook postrouting priority 110; }",
+		"oifname != "+pods+" accept",
+		"ip saddr 127.0.0.0/8 masquerade",
+		"ip saddr . ip daddr @hairpin4 masquerade",
+		"ip6 saddr . ip6 daddr @hairpin6 masquerade")
+	return s
+}
