@@ -20,6 +20,8 @@ const (
 	// InitSocketName and AgentSocketName are the sockets in it.
 	InitSocketName  = "init.sock"
 	AgentSocketName = "agent.sock"
+	// RegistrySocketName is where image pulls reach the host's loopback.
+	RegistrySocketName = "registry.sock"
 
 	// Run is for the components' own short-lived files.
 	Run              = "/run/kelp"

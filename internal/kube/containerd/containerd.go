@@ -1,0 +1,74 @@
+// Package containerd runs upstream's containerd in this process, with only the
+// plugins that a kelp node needs. Pods belong to their shims, so they outlive
+// this process, and the next one finds them again.
+package containerd
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"github.com/containerd/containerd/v2/cmd/containerd/server"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/version"
+	"github.com/containerd/log"
+
+	"kelp/internal/image"
+	"kelp/internal/image/registry"
+	"kelp/internal/plan"
+)
+
+// Run serves containerd until ctx ends, and calls notify once CRI can run a
+// pod. It may be called only once in a process.
+func Run(ctx context.Context, n *plan.Node, notify func()) error {
+	if err := log.SetFormat(log.TextFormat); err != nil {
+		return err
+	}
+	log.G(ctx).WithField("version", version.Version).Info("starting containerd")
+	settings, err := registry.Load()
+	if err != nil {
+		return err
+	}
+	puller, err := registry.NewClient(settings, n.Addresses)
+	if err != nil {
+		return err
+	}
+	registerPuller(n.Snapshotter, puller)
+	registerAPI(passPullCredentials)
+
+	config := serverConfig(n)
+	if err := server.CreateTopLevelDirectories(config); err != nil {
+		return err
+	}
+	if err := mount.SetTempMountLocation(filepath.Join(config.Root, "tmpmounts")); err != nil {
+		return err
+	}
+	// An earlier process that was killed while it unpacked a layer leaves a mount.
+	if warnings, err := mount.CleanupTempMounts(0); err != nil || len(warnings) > 0 {
+		log.G(ctx).WithError(err).Warnf("remove old temporary mounts: %v", warnings)
+	}
+	srv, err := server.New(ctx, config)
+	if err != nil {
+		return fmt.Errorf("start containerd: %w", err)
+	}
+	defer srv.Stop()
+	if err := srv.Start(ctx); err != nil {
+		return fmt.Errorf("start containerd: %w", err)
+	}
+	recovered := make(chan struct{})
+	go func() {
+		srv.Wait()
+		close(recovered)
+	}()
+	select {
+	case <-ctx.Done():
+		return nil
+	case <-recovered:
+	}
+	if err := image.EnsurePause(ctx, n); err != nil && ctx.Err() == nil {
+		return fmt.Errorf("make the pause image: %w", err)
+	}
+	notify()
+	<-ctx.Done()
+	return nil
+}

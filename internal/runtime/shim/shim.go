@@ -1,0 +1,95 @@
+// Package shim is containerd's runc shim for a node without cgroups. It wraps
+// upstream's task service: specs are rewritten before runc reads them, and
+// what upstream would ask of a cgroup is answered from /proc.
+package shim
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"runtime"
+
+	"github.com/containerd/cgroups/v3"
+	"github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2/manager"
+	"github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2/task"
+	"github.com/containerd/containerd/v2/pkg/shim"
+	"github.com/containerd/containerd/v2/pkg/shutdown"
+	"github.com/containerd/containerd/v2/plugins"
+	"github.com/containerd/log"
+	"github.com/containerd/plugin"
+	"github.com/containerd/plugin/registry"
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/runtime/proctree"
+)
+
+// Main runs the shim as its command line says, and exits if that fails.
+func Main(ctx context.Context) {
+	// Upstream's packages register the daemon's plugins as they are imported.
+	registry.Reset()
+	registry.Register(&plugin.Registration{
+		Type:     plugins.TTRPCPlugin,
+		ID:       "task",
+		Requires: []plugin.Type{plugins.EventPlugin, plugins.InternalPlugin},
+		InitFn:   initTasks,
+	})
+	shim.RunShim(ctx, lifecycle{manager.NewShimManager(plugins.RuntimeRuncV2)})
+}
+
+func initTasks(ic *plugin.InitContext) (any, error) {
+	publisher, err := ic.GetByID(plugins.EventPlugin, "publisher")
+	if err != nil {
+		return nil, err
+	}
+	stopper, err := ic.GetByID(plugins.InternalPlugin, "shutdown")
+	if err != nil {
+		return nil, err
+	}
+	if err := hideCgroups(); err != nil {
+		return nil, err
+	}
+	upstream, err := task.NewTaskService(ic.Context, publisher.(shim.Publisher), stopper.(shutdown.Service))
+	if err != nil {
+		return nil, err
+	}
+	return newService(ic.Context, upstream, stopper.(shutdown.Service))
+}
+
+// hideCgroups makes upstream believe that no cgroups are mounted. It would
+// take the login's cgroup for each container's, spend one of the user's few
+// inotify instances on it, and report the login's OOM kills as the container's.
+// It looks once, so that look is made from a thread with another root.
+func hideCgroups() error {
+	// The thread below is thrown away, so it must not be the caller's, the main one.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		err := unix.Unshare(unix.CLONE_FS)
+		if err == nil {
+			err = unix.Chroot(".")
+		}
+		cgroups.Mode()
+		done <- os.NewSyscallError("hide cgroups", err)
+	}()
+	return <-done
+}
+
+// lifecycle starts shims, and cleans up after those that died.
+type lifecycle struct{ shim.Shim }
+
+// Stop also kills the processes that runc cannot find without a cgroup.
+func (l lifecycle) Stop(ctx context.Context, id string) (shim.StopStatus, error) {
+	bundle, err := os.Getwd()
+	if err == nil {
+		kill, cancel := context.WithTimeout(ctx, killTimeout)
+		defer cancel()
+		err = proctree.KillRootedAt(kill, filepath.Join(filepath.Dir(bundle), id, "rootfs"))
+	}
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		log.G(ctx).WithError(err).Warn("kill the container's processes")
+	}
+	return l.Shim.Stop(ctx, id)
+}

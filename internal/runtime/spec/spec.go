@@ -1,0 +1,73 @@
+// Package spec rewrites the OCI specs that containerd makes, so that a runtime
+// can carry them out in a rootless node. Each rewrite is a pure function, and
+// a shim applies those that its runtime needs.
+package spec
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+)
+
+const fileName = "config.json"
+
+// Read returns the spec of a bundle. Its Process and Linux are never nil.
+func Read(bundle string) (*specs.Spec, error) {
+	path := filepath.Join(bundle, fileName)
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	var s specs.Spec
+	if err := json.Unmarshal(data, &s); err != nil {
+		return nil, fmt.Errorf("read %s: %w", path, err)
+	}
+	if s.Process == nil || s.Linux == nil {
+		return nil, fmt.Errorf("%s does not describe a Linux process", path)
+	}
+	return &s, nil
+}
+
+// Write replaces the spec of a bundle. Bundles live in memory and no runtime
+// has read this one yet, so a plain write will do.
+func Write(bundle string, s *specs.Spec) error {
+	data, err := json.Marshal(s)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(bundle, fileName), data, 0o600)
+}
+
+// IsSandbox reports whether s is a pod's pause container.
+func IsSandbox(s *specs.Spec) bool {
+	return s.Annotations["io.kubernetes.cri.container-type"] == "sandbox"
+}
+
+// Namespace returns the entry of s for one kind of namespace, or nil if the
+// container stays in the node's.
+func Namespace(s *specs.Spec, kind specs.LinuxNamespaceType) *specs.LinuxNamespace {
+	i := slices.IndexFunc(s.Linux.Namespaces, func(ns specs.LinuxNamespace) bool { return ns.Type == kind })
+	if i < 0 {
+		return nil
+	}
+	return &s.Linux.Namespaces[i]
+}
+
+// MemoryLimit returns the limit in r in bytes, or 0 if there is none.
+func MemoryLimit(r *specs.LinuxResources) uint64 {
+	if r == nil || r.Memory == nil || r.Memory.Limit == nil {
+		return 0
+	}
+	return uint64(max(*r.Memory.Limit, 0))
+}
+
+// DropCgroups removes all that needs a cgroup. A rootless runtime does without
+// one only when the spec names neither a path nor a limit.
+func DropCgroups(s *specs.Spec) {
+	s.Linux.CgroupsPath = ""
+	s.Linux.Resources = nil
+}
