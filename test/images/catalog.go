@@ -20,6 +20,8 @@ const pathVariable = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 var skeleton = []File{
 	{Path: "/tmp/", Mode: 0o1777},
 	{Path: "/root/", Mode: 0o700},
+	{Path: "/run/"},
+	{Path: "/var/run", Link: "/run"},
 	{Path: "/etc/passwd", Content: `root:x:0:0:root:/root:/bin/sh
 www-data:x:33:33::/var/www:/bin/false
 postgres:x:999:999::/var/lib/postgresql:/bin/sh
