@@ -1,0 +1,16 @@
+version: "2"
+
+run:
+  relative-path-mode: gomod
+
+linters:
+  default: standard
+  exclusions:
+    rules:
+      # What Close reports matters only for written files, where it is checked.
+      - linters: [errcheck]
+        text: "Error return value of `.*Close` is not checked"
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

@@ -1,0 +1,34 @@
+# Tests and lint. The Makefile includes this file.
+
+TEST_PACKAGES := iproute2 nftables uidmap skopeo zstd xz-utils bzip2 jq util-linux bsdutils
+CONDA_PACKAGES := kubernetes-client=1.34 kubernetes-helm=4.2 golangci-lint=2.12
+TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kelp/tools
+export PATH := $(PATH):/usr/sbin:/sbin
+WITH_TOOLS := env "PATH=$(TOOLS)/bin:$(PATH)"
+
+# Tests are compiled as the developer and run as root, to make test hosts; kelp
+# itself runs there as an ordinary user.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+GO_TEST := go test -vet=off -count=1 -exec '$(SUDO) $(WITH_TOOLS) CGO_ENABLED=0 "GOFLAGS=$(GOFLAGS)"' $(if $(RUN),-run '$(RUN)')
+# A -tags flag replaces the one in GOFLAGS.
+E2E_TAGS := $(patsubst -tags=%,%,$(filter -tags=%,$(GOFLAGS))),e2e
+
+.PHONY: test test-unit test-e2e lint test-tools
+
+test: deps test-tools
+	$(MAKE) test-e2e test-unit
+
+test-unit:
+	$(GO_TEST) -timeout 20m ./...
+
+test-e2e: bin/kelp
+	$(GO_TEST) -timeout 45m -tags $(E2E_TAGS) -parallel 3 -v ./test/e2e
+
+lint: test-tools
+	@unformatted=$$(gofmt -l $$(git ls-files -co --exclude-standard '*.go')); \
+		[ -z "$$unformatted" ] || { echo "run gofmt -w on:" $$unformatted >&2; exit 1; }
+	go vet -tags $(E2E_TAGS) ./...
+	$(WITH_TOOLS) golangci-lint run --build-tags $(E2E_TAGS) ./...
+
+test-tools:
+	@test/install-tools.sh '$(TOOLS)' '$(TEST_PACKAGES)' '$(CONDA_PACKAGES)'
