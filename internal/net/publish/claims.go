@@ -1,0 +1,206 @@
+package publish
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	netutils "k8s.io/utils/net"
+
+	"kelp/internal/net/addrs"
+	"kelp/internal/net/cni"
+	"kelp/internal/net/ports"
+	"kelp/internal/plan"
+)
+
+// claim is a listener that an object wants.
+type claim struct {
+	ports.Listener
+	object corev1.ObjectReference
+	since  time.Time
+}
+
+// cluster is all that the listeners depend on.
+type cluster struct {
+	services []*corev1.Service
+	slices   []*discoveryv1.EndpointSlice
+	pods     []*corev1.Pod
+	attached []cni.Attachment
+}
+
+// claims lists what the Services and this node's pods want, the oldest object
+// first, so that it keeps a port that two ask for.
+func claims(n *plan.Node, in cluster) []claim {
+	var all []claim
+	for _, s := range in.services {
+		all = append(all, serviceClaims(n, s, in.slices)...)
+	}
+	for _, pod := range in.pods {
+		if pod.Spec.NodeName == n.Name && pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed {
+			all = append(all, podClaims(n, pod, in.attached)...)
+		}
+	}
+	slices.SortFunc(all, func(a, b claim) int { return cmp.Or(a.since.Compare(b.since), cmp.Compare(a.ID, b.ID)) })
+	return slices.CompactFunc(all, func(a, b claim) bool { return a.ID == b.ID })
+}
+
+// balances reports whether this node is the Service's load balancer. Only the
+// first node is, so that a Service's status has one author.
+func balances(n *plan.Node, s *corev1.Service) bool {
+	return n.Index == 0 && defaultBalancer(s)
+}
+
+func defaultBalancer(s *corev1.Service) bool {
+	return s.Spec.Type == corev1.ServiceTypeLoadBalancer && s.Spec.LoadBalancerClass == nil
+}
+
+func balancerID(s *corev1.Service, p corev1.ServicePort) string {
+	return fmt.Sprintf("%s/balancer/%s/%d", s.UID, p.Protocol, p.Port)
+}
+
+func serviceClaims(n *plan.Node, s *corev1.Service, endpointSlices []*discoveryv1.EndpointSlice) []claim {
+	var all []claim
+	add := func(id string, p corev1.ServicePort, port int32, targets []netip.AddrPort) {
+		all = append(all, claim{
+			Listener: ports.Listener{
+				ID: id, Owner: "Service " + s.Namespace + "/" + s.Name,
+				Protocol: ports.Protocol(p.Protocol), Port: uint16(port), Targets: targets,
+				// On the node ports too, which would otherwise be a way around.
+				SourceRanges: sourceRanges(s),
+			},
+			object: corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: s.Namespace, Name: s.Name, UID: s.UID},
+			since:  s.CreationTimestamp.Time,
+		})
+	}
+	for _, p := range s.Spec.Ports {
+		targets := at(clusterIPs(s), p.Port)
+		if p.NodePort != 0 {
+			var node []netip.Addr
+			for _, ip := range clusterIPs(s) {
+				node = append(node, familyOf(n, ip).Node(n.Index))
+			}
+			targets = at(node, p.NodePort)
+			add(fmt.Sprintf("%s/node/%s/%d", s.UID, p.Protocol, p.NodePort), p, p.NodePort, targets)
+		} else if balances(n, s) && s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal {
+			targets = localTargets(n, s, p, endpointSlices)
+		}
+		if balances(n, s) {
+			add(balancerID(s, p), p, p.Port, targets)
+		}
+	}
+	return all
+}
+
+func clusterIPs(s *corev1.Service) []netip.Addr {
+	var ips []netip.Addr
+	for _, text := range s.Spec.ClusterIPs {
+		if ip := parseIP(text); ip.IsValid() {
+			ips = append(ips, ip)
+		}
+	}
+	return ips
+}
+
+// sourceRanges keeps a range that it cannot read, as the zero prefix: the agent
+// then refuses the listener, where leaving it out could admit everyone.
+func sourceRanges(s *corev1.Service) []netip.Prefix {
+	if !defaultBalancer(s) {
+		return nil
+	}
+	texts := s.Spec.LoadBalancerSourceRanges
+	if list := strings.TrimSpace(s.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]); len(texts) == 0 && list != "" {
+		texts = strings.Split(list, ",")
+	}
+	var ranges []netip.Prefix
+	for _, text := range texts {
+		var p netip.Prefix
+		if _, cidr, err := netutils.ParseCIDRSloppy(strings.TrimSpace(text)); err == nil {
+			p, _ = netip.ParsePrefix(cidr.String())
+		}
+		ranges = append(ranges, p)
+	}
+	return ranges
+}
+
+func podClaims(n *plan.Node, pod *corev1.Pod, attached []cni.Attachment) []claim {
+	var all []claim
+	for _, p := range hostPorts(pod) {
+		hostIP := parseIP(p.HostIP)
+		if p.HostIP != "" && !hostIP.IsValid() {
+			continue // The plugin refuses the pod, and says why.
+		}
+		all = append(all, claim{
+			Listener: ports.Listener{
+				ID:    fmt.Sprintf("%s/%s/%s/%d", pod.UID, hostIP, p.Protocol, p.HostPort),
+				Owner: "Pod " + pod.Namespace + "/" + pod.Name, Protocol: ports.Protocol(p.Protocol),
+				Port: uint16(p.HostPort), HostIP: hostIP, Targets: hostPortTargets(n, pod, p, attached),
+			},
+			object: corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID},
+			since:  pod.CreationTimestamp.Time,
+		})
+	}
+	return all
+}
+
+// hostPorts includes every port of a hostNetwork pod, for which the API server
+// fills in hostPort, and those of sidecars.
+func hostPorts(pod *corev1.Pod) []corev1.ContainerPort {
+	var all []corev1.ContainerPort
+	for i := range pod.Spec.Containers {
+		all = append(all, pod.Spec.Containers[i].Ports...)
+	}
+	for i := range pod.Spec.InitContainers {
+		if c := &pod.Spec.InitContainers[i]; c.RestartPolicy != nil && *c.RestartPolicy == corev1.ContainerRestartPolicyAlways {
+			all = append(all, c.Ports...)
+		}
+	}
+	return slices.DeleteFunc(all, func(p corev1.ContainerPort) bool { return p.HostPort == 0 })
+}
+
+// hostPortTargets prefers the node's address, which is known before the pod
+// starts. A hostIP that is not the node's names an address of the host, at
+// which the agent cannot reach the node; then it goes straight to the pod.
+func hostPortTargets(n *plan.Node, pod *corev1.Pod, p corev1.ContainerPort, attached []cni.Attachment) []netip.AddrPort {
+	var node []netip.Addr
+	hostIP := parseIP(p.HostIP)
+	for _, f := range n.Addresses.Families() {
+		ip := f.Node(n.Index)
+		if p.HostIP == "" || hostIP == ip || hostIP.IsUnspecified() && hostIP.Is4() == ip.Is4() || pod.Spec.HostNetwork {
+			node = append(node, ip)
+		}
+	}
+	if len(node) > 0 {
+		return at(node, p.HostPort)
+	}
+	for _, a := range attached {
+		if a.Is(string(pod.UID), pod.Annotations) {
+			return at(a.Addrs, p.ContainerPort)
+		}
+	}
+	return nil
+}
+
+func parseIP(text string) netip.Addr {
+	ip, _ := netip.AddrFromSlice(netutils.ParseIPSloppy(text))
+	return ip.Unmap()
+}
+
+func familyOf(n *plan.Node, ip netip.Addr) addrs.Family {
+	if ip.Is4() {
+		return n.Addresses.IPv4
+	}
+	return n.Addresses.IPv6
+}
+
+func at(ips []netip.Addr, port int32) []netip.AddrPort {
+	var targets []netip.AddrPort
+	for _, ip := range ips {
+		targets = append(targets, netip.AddrPortFrom(ip, uint16(port)))
+	}
+	return targets
+}
