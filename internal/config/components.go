@@ -12,15 +12,6 @@ import (
 // They win over the ones that kelp sets.
 type Flags map[string]string
 
-// Args spells the flags as arguments, in a stable order.
-func (f Flags) Args() []string {
-	var args []string
-	for _, name := range slices.Sorted(maps.Keys(f)) {
-		args = append(args, "--"+name+"="+f[name])
-	}
-	return args
-}
-
 // With returns f with the flags of other laid over it.
 func (f Flags) With(other Flags) Flags {
 	merged := Flags{}

@@ -28,6 +28,8 @@ const (
 	ContainerdState  = "/run/containerd"
 	ContainerdSocket = ContainerdState + "/containerd.sock"
 
+	FlexVolumes = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"
+
 	CNIConfig = "/etc/cni/net.d"
 	CNIBin    = "/opt/cni/bin"
 )

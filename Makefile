@@ -1,0 +1,69 @@
+# Build, test and lint share these, so that they share the build cache.
+export CGO_ENABLED := 0
+export GOFLAGS := -trimpath -buildvcs=false -tags=grpcnotrace -gcflags=all=-dwarf=false
+
+module_version = $(shell awk '$$1 == "$(1)" { print $$2; exit }' go.mod)
+KUBERNETES := $(call module_version,k8s.io/kubernetes)
+CONTAINERD := $(call module_version,github.com/containerd/containerd/v2)
+ETCD := $(call module_version,go.etcd.io/etcd/server/v3)
+RUNC := $(call module_version,github.com/opencontainers/runc)
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+
+# Without these, Kubernetes calls itself v0.0.0.
+kube_version = gitVersion=$(KUBERNETES) gitMajor=1 gitMinor=$(word 2,$(subst ., ,$(KUBERNETES))) gitTreeState=clean gitCommit=
+KUBE_LDFLAGS := $(foreach package,k8s.io/component-base/version k8s.io/client-go/pkg/version,$(addprefix -X $(package).,$(kube_version))) \
+	-X github.com/containerd/containerd/v2/version.Version=$(CONTAINERD)
+KELP_LDFLAGS = $(addprefix -X kelp/internal/version.,Kelp=$(VERSION) Kubernetes=$(KUBERNETES) Containerd=$(CONTAINERD) Etcd=$(ETCD) Runc=$(RUNC))
+
+PAYLOAD := build/payload
+# Go decides whether a program is out of date, and leaves it alone if not.
+GO_PROGRAMS := $(addprefix $(PAYLOAD)/bin/,$(notdir $(wildcard cmd/kelp-*)))
+
+bin/kelp: build/kelp $(GO_PROGRAMS) $(addprefix $(PAYLOAD)/bin/,runc pause nft)
+	@mkdir -p bin
+	go run ./tools/pack build/kelp $(PAYLOAD) $@
+
+build/kelp: FORCE
+	@$(call go_build,./cmd/kelp,$(KELP_LDFLAGS))
+
+$(GO_PROGRAMS): $(PAYLOAD)/bin/%: FORCE
+	@$(call go_build,./cmd/$*,$(KUBE_LDFLAGS))
+
+# go build touches a program that is up to date; keep its time, so that the
+# payload is packed again only after a change.
+go_build = echo "go build $(1)"; mkdir -p $(@D) build/go && \
+	go build -ldflags '-s -w $(2)' -o build/go/$(@F) $(1) && \
+	{ cmp -s build/go/$(@F) $@ || cp build/go/$(@F) $@; }
+
+$(PAYLOAD)/bin/runc: go.mod | check-deps
+	CGO_ENABLED=1 go build -tags 'seccomp urfave_cli_no_docs netgo osusergo' \
+		-ldflags '-s -w -linkmode external -extldflags -static' -o $@ github.com/opencontainers/runc
+	@touch $@
+
+$(PAYLOAD)/bin/pause: go.mod | check-deps
+	@mkdir -p $(@D)
+	go mod download k8s.io/kubernetes
+	$(CC) -Os -static -s -DVERSION=$(KUBERNETES) -o $@ "$$(go list -m -f '{{.Dir}}' k8s.io/kubernetes)/build/pause/linux/pause.c"
+
+$(PAYLOAD)/bin/nft: tools/carry.sh | check-deps
+	tools/carry.sh $(PAYLOAD)
+
+BUILD_PACKAGES := gcc libc6-dev pkg-config libseccomp-dev busybox-static nftables uidmap
+
+.PHONY: deps check-deps clean FORCE
+# deps installs the Debian or Ubuntu packages that the build needs.
+deps:
+	@if [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(BUILD_PACKAGES) 2>&1 | sort -u)" != installed ]; then \
+		command -v apt-get >/dev/null || { echo "install your distribution's: $(BUILD_PACKAGES)" >&2; exit 1; }; \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); set -x; \
+		$$sudo apt-get update -q && $$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(BUILD_PACKAGES); \
+	fi
+
+check-deps:
+	@PATH=$$PATH:/usr/sbin:/sbin; { command -v $(CC) && command -v busybox && command -v nft && pkg-config --exists libseccomp; } >/dev/null || \
+		{ echo "the build needs these packages; make deps installs them: $(BUILD_PACKAGES)" >&2; exit 1; }
+
+clean:
+	rm -rf bin build
+
+-include test/test.mk

@@ -1,0 +1,131 @@
+package config
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// The limits of a config file.
+const (
+	MaxSize = 1 << 20
+	// maxDepth and maxValues also bound what aliases expand to.
+	maxDepth  = 32
+	maxValues = 100_000
+)
+
+// Load reads and checks the file at path. Relative paths in it start at its
+// folder, and ~ is home.
+func Load(path, home string) (Config, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return Config{}, fmt.Errorf("read the config: %w", err)
+	}
+	defer f.Close()
+	dir, err := filepath.Abs(filepath.Dir(path))
+	if err != nil {
+		return Config{}, err
+	}
+	return Read(f, path, dir, home)
+}
+
+// Read is Load for a stream, which errors call name.
+func Read(r io.Reader, name, dir, home string) (Config, error) {
+	data, err := io.ReadAll(io.LimitReader(r, MaxSize+1))
+	if err != nil {
+		return Config{}, fmt.Errorf("read the config: %w", err)
+	} else if len(data) > MaxSize {
+		return Config{}, fmt.Errorf("%s: a config file may have at most %d bytes", name, MaxSize)
+	}
+	root, err := onlyDocument(data)
+	if err != nil {
+		return Config{}, fmt.Errorf("%s: %w", name, err)
+	}
+
+	var c Config
+	d := decoder{lines: map[string]int{}}
+	tree := d.value(root, reflect.TypeFor[Config](), "", 0)
+	if err = errors.Join(d.errs...); err == nil {
+		err = convert(tree, &c)
+	}
+	if err == nil {
+		for i, m := range c.Mounts {
+			c.Mounts[i] = m.Resolve(dir, home)
+		}
+		c.Images.resolvePaths(dir, home)
+		err = errors.Join(c.validateHeader(), c.Validate())
+	}
+	if err != nil {
+		return Config{}, locate(err, name, d.lines)
+	}
+	c.APIVersion, c.Kind = "", ""
+	return c, nil
+}
+
+func onlyDocument(data []byte) (*yaml.Node, error) {
+	var found *yaml.Node
+	for documents := yaml.NewDecoder(bytes.NewReader(data)); ; {
+		var doc yaml.Node
+		switch err := documents.Decode(&doc); {
+		case errors.Is(err, io.EOF) && found == nil:
+			return nil, fmt.Errorf("the file is empty; it needs at least apiVersion: %s", APIVersion)
+		case errors.Is(err, io.EOF):
+			return found, nil
+		case err != nil:
+			return nil, fmt.Errorf("not valid YAML: %s", strings.TrimPrefix(err.Error(), "yaml: "))
+		case isNull(doc.Content[0]):
+		case found != nil:
+			return nil, fmt.Errorf("line %d: a config file has one document, and this is a second", doc.Line)
+		default:
+			found = doc.Content[0]
+		}
+	}
+}
+
+func convert(tree, into any) error {
+	data, err := json.Marshal(tree)
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(data, into)
+}
+
+func (c *Config) validateHeader() error {
+	switch {
+	case c.APIVersion == "":
+		return fieldErrorf("apiVersion", "is required; add apiVersion: %s", APIVersion)
+	case c.APIVersion != APIVersion:
+		return fieldErrorf("apiVersion", "this kelp reads %s, not %q", APIVersion, c.APIVersion)
+	case c.Kind != "" && c.Kind != "Cluster":
+		return fieldErrorf("kind", "the only kind is Cluster, not %q", c.Kind)
+	}
+	return nil
+}
+
+// locate starts each of the joined errors with the file and its field's line.
+func locate(err error, name string, lines map[string]int) error {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		var errs []error
+		for _, e := range joined.Unwrap() {
+			errs = append(errs, locate(e, name, lines))
+		}
+		return errors.Join(errs...)
+	}
+	if field, ok := errors.AsType[*FieldError](err); ok {
+		// A field that is missing has no line; its parent has.
+		for path := field.Path; path != ""; path = path[:max(strings.LastIndexAny(path, ".["), 0)] {
+			if line, ok := lines[path]; ok {
+				return fmt.Errorf("%s:%d: %w", name, line, err)
+			}
+		}
+	}
+	return fmt.Errorf("%s: %w", name, err)
+}

@@ -1,0 +1,50 @@
+package layout
+
+// The components that init supervises. Each is a command of kelp-kube and has
+// a log of that name.
+const (
+	ControlPlane = "control-plane"
+	Containerd   = "containerd"
+	Node         = "node"
+)
+
+// Identity names a certificate and its key, kept together in one file.
+type Identity string
+
+// The identities of a cluster.
+const (
+	Admin             Identity = "admin"
+	APIServer         Identity = "apiserver"
+	KubeletClient     Identity = "apiserver-kubelet-client"
+	FrontProxyClient  Identity = "front-proxy-client"
+	ControllerManager Identity = "controller-manager"
+	Scheduler         Identity = "scheduler"
+	Kubelet           Identity = "kubelet"
+	KubeletServer     Identity = "kubelet-server"
+	KubeProxy         Identity = "kube-proxy"
+	// NodeAddons is what kelp's own controllers in the node process act as.
+	NodeAddons Identity = "node-addons"
+)
+
+// NodeAddonsGroup is the group of NodeAddons.
+const NodeAddonsGroup = "kelp:nodes"
+
+// File is the path of the identity's PEM file.
+func (id Identity) File() string { return PKI + "/" + string(id) + ".pem" }
+
+// Kubeconfig is the path of a kubeconfig that acts as id.
+func Kubeconfig(id Identity) string { return Etc + "/" + string(id) + ".kubeconfig" }
+
+// The cluster's long-lived keys.
+const (
+	CACert            = PKI + "/ca.crt"
+	CAKey             = PKI + "/ca.key"
+	FrontProxyCACert  = PKI + "/front-proxy-ca.crt"
+	FrontProxyCAKey   = PKI + "/front-proxy-ca.key"
+	ServiceAccountKey = PKI + "/service-account.key"
+	// EncryptionKey is 32 random bytes, in base64, that encrypt Secrets at rest.
+	EncryptionKey = PKI + "/encryption.key"
+)
+
+// ClusterDomain is the DNS domain of Services and pods.
+const ClusterDomain = "cluster.local"

@@ -1,0 +1,139 @@
+package pki
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"io/fs"
+	"net"
+	"slices"
+	"time"
+)
+
+const (
+	year          = 365 * 24 * time.Hour
+	leafLife      = year
+	authorityLife = 10 * year
+	// backdate allows for clocks that differ or are set back a little.
+	backdate = time.Hour
+
+	certBlock = "CERTIFICATE"
+	keyBlock  = "EC PRIVATE KEY"
+)
+
+// pair is a certificate and its key.
+type pair struct {
+	cert *x509.Certificate
+	key  *ecdsa.PrivateKey
+}
+
+// lastingKey returns the key at path, making it if there is none.
+func (s store) lastingKey(path string) (*ecdsa.PrivateKey, error) {
+	text, err := s.read(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		key, err := newKey()
+		if err != nil {
+			return nil, err
+		}
+		return key, s.write(path, keyPEM(key))
+	} else if err != nil {
+		return nil, s.damaged(path, err)
+	}
+	key, err := x509.ParseECPrivateKey(findBlock(text, keyBlock))
+	if err != nil {
+		return nil, s.damaged(path, err)
+	}
+	return key, nil
+}
+
+// authority returns a CA. Its renewed certificate has the same name and key,
+// so all that it has issued stays valid.
+func (s store) authority(name, certPath, keyPath string) (pair, error) {
+	key, err := s.lastingKey(keyPath)
+	if err != nil {
+		return pair{}, err
+	}
+	text, _ := s.read(certPath)
+	template := &x509.Certificate{
+		Subject:               pkix.Name{CommonName: name},
+		IsCA:                  true,
+		BasicConstraintsValid: true,
+		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageDigitalSignature,
+	}
+	if cert, err := x509.ParseCertificate(findBlock(text, certBlock)); err == nil {
+		if old := (pair{cert, key}); s.serves(old, template, cert) {
+			return old, nil
+		}
+	}
+	ca, err := s.issue(template, key, pair{template, key}, authorityLife)
+	if err != nil {
+		return pair{}, err
+	}
+	return ca, s.write(certPath, ca.certPEM())
+}
+
+// leaf returns the pair in the file at path, replacing it if it will not do.
+func (s store) leaf(path string, template *x509.Certificate, issuer pair) (pair, error) {
+	text, _ := s.read(path)
+	cert, certErr := x509.ParseCertificate(findBlock(text, certBlock))
+	key, keyErr := x509.ParseECPrivateKey(findBlock(text, keyBlock))
+	if old := (pair{cert, key}); certErr == nil && keyErr == nil && s.serves(old, template, issuer.cert) {
+		return old, nil
+	}
+	key, err := newKey()
+	if err != nil {
+		return pair{}, err
+	}
+	fresh, err := s.issue(template, key, issuer, leafLife)
+	if err != nil {
+		return pair{}, err
+	}
+	return fresh, s.write(path, append(fresh.certPEM(), keyPEM(key)...))
+}
+
+// serves reports whether p is what template asks for, and in the first half of
+// its life.
+func (s store) serves(p pair, template, issuer *x509.Certificate) bool {
+	c := p.cert
+	return p.key.PublicKey.Equal(c.PublicKey) &&
+		c.CheckSignatureFrom(issuer) == nil &&
+		s.now.After(c.NotBefore) && s.now.Before(c.NotBefore.Add(c.NotAfter.Sub(c.NotBefore)/2)) &&
+		c.Subject.String() == template.Subject.String() &&
+		slices.Equal(c.DNSNames, template.DNSNames) &&
+		slices.EqualFunc(c.IPAddresses, template.IPAddresses, net.IP.Equal)
+}
+
+func (s store) issue(template *x509.Certificate, key *ecdsa.PrivateKey, issuer pair, life time.Duration) (pair, error) {
+	template.NotBefore, template.NotAfter = s.now.Add(-backdate), s.now.Add(life)
+	der, err := x509.CreateCertificate(rand.Reader, template, issuer.cert, key.Public(), issuer.key)
+	if err != nil {
+		return pair{}, err
+	}
+	cert, err := x509.ParseCertificate(der)
+	return pair{cert, key}, err
+}
+
+func newKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P256(), rand.Reader) }
+
+func (p pair) certPEM() []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: certBlock, Bytes: p.cert.Raw})
+}
+
+func keyPEM(key *ecdsa.PrivateKey) []byte {
+	// It fails only for a curve that could not have been parsed or made here.
+	der, _ := x509.MarshalECPrivateKey(key)
+	return pem.EncodeToMemory(&pem.Block{Type: keyBlock, Bytes: der})
+}
+
+func findBlock(text []byte, kind string) []byte {
+	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type == kind {
+			return block.Bytes
+		}
+	}
+	return nil
+}
