@@ -19,6 +19,8 @@ type Config struct {
 	Mounts  []Mount `json:"mounts,omitempty"`
 	Network Network `json:"network,omitzero"`
 	Images  Images  `json:"images,omitzero"`
+	// UserNamespaces is for pods with hostUsers: false.
+	UserNamespaces UserNamespaces `json:"userNamespaces,omitzero"`
 	// FeatureGates apply to every Kubernetes component.
 	FeatureGates      map[string]bool `json:"featureGates,omitempty"`
 	APIServer         APIServer       `json:"apiServer,omitzero"`
@@ -34,6 +36,7 @@ func (c *Config) Validate() error {
 		c.validateMounts(),
 		c.Network.validate(),
 		c.Images.validate(),
+		c.validateUserNamespaces(),
 		c.validateComponents(),
 	)
 }

@@ -25,6 +25,7 @@ import (
 
 	"kelp/internal/layout"
 	"kelp/internal/plan"
+	"kelp/internal/unixsock"
 )
 
 const (
@@ -48,7 +49,7 @@ func Serve(ctx context.Context, sockets *os.File, files plan.Files) error {
 	if err != nil {
 		return err
 	}
-	l, err := listenIn(ctx, sockets, layout.RegistrySocketName)
+	l, err := unixsock.Listen(sockets, layout.RegistrySocketName)
 	if err != nil {
 		return fmt.Errorf("listen for image pulls: %w", err)
 	}
@@ -64,27 +65,6 @@ func Serve(ctx context.Context, sockets *os.File, files plan.Files) error {
 		return err
 	}
 	return nil
-}
-
-// listenIn makes a socket in a folder where the node can plant links. Neither
-// unlink nor bind follows one, and the mode is set before the name exists.
-func listenIn(ctx context.Context, dir *os.File, name string) (net.Listener, error) {
-	if err := unix.Unlinkat(int(dir.Fd()), name, 0); err != nil && !errors.Is(err, os.ErrNotExist) {
-		return nil, &os.PathError{Op: "remove", Path: name, Err: err}
-	}
-	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
-		if bad := raw.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) }); bad != nil {
-			return bad
-		}
-		return err
-	}}
-	l, err := config.Listen(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name))
-	if err != nil {
-		return nil, err
-	}
-	// By then the descriptor's number may be another folder's.
-	l.(*net.UnixListener).SetUnlinkOnClose(false)
-	return l, nil
 }
 
 // relay trusts nothing that the node sends. It makes each request anew, and
