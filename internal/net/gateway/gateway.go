@@ -1,0 +1,217 @@
+// Package gateway builds the network namespace that stands between a node and
+// the host, and the node's link to it. No process lives there. Its routes make
+// every address local, and its rules hand each flow to a socket of the agent;
+// or, for another driver, it routes outside traffic to that driver's interface.
+package gateway
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/net/addrs"
+	"kelp/internal/net/netns"
+	"kelp/internal/net/reach"
+)
+
+// What the agent relies on in the gateway's namespace.
+const (
+	// NodeLink is the gateway's end of the link to the node.
+	NodeLink = "node0"
+	// ProxyPort is the loopback port that gets the node's TCP and UDP flows.
+	ProxyPort = 1
+	// Mark makes a packet local, whatever its destination.
+	Mark = 1
+	// DNSPort is where the gateway's address answers DNS.
+	DNSPort = 53
+)
+
+// MaxMTU is the largest MTU that every driver takes.
+const MaxMTU = 65520
+
+// localTable is the routing table in which every address is local.
+const localTable = 100
+
+var (
+	gatewayMAC = net.HardwareAddr{0x02, 'k', 'e', 'l', 'p', 1}
+	nodeMAC    = net.HardwareAddr{0x02, 'k', 'e', 'l', 'p', 2}
+)
+
+// Spec describes a gateway and its node.
+type Spec struct {
+	Addresses addrs.Plan
+	// Index is the node's.
+	Index int
+	// IPv6 says whether the kernel has it.
+	IPv6 bool
+}
+
+// Families are the families that the link carries.
+func (s Spec) Families() []addrs.Family {
+	if s.IPv6 {
+		return []addrs.Family{s.Addresses.IPv4, s.Addresses.IPv6}
+	}
+	return []addrs.Family{s.Addresses.IPv4}
+}
+
+// KernelHasIPv6 reports whether new namespaces can use IPv6.
+func KernelHasIPv6() bool {
+	_, err := os.Stat("/proc/sys/net/ipv6/conf/all")
+	return err == nil
+}
+
+// Gateway is the namespace. It passes nothing until Intercept or Forward.
+type Gateway struct {
+	*netns.Thread
+	spec Spec
+}
+
+// New makes a gateway, and links the empty namespace node to it.
+func New(spec Spec, node *os.File, mtu int) (*Gateway, error) {
+	thread, err := netns.New()
+	if err != nil {
+		return nil, err
+	}
+	g := &Gateway{thread, spec}
+	err = g.Do(func() error {
+		if err := g.link(node, mtu); err != nil {
+			return fmt.Errorf("set up the gateway: %w", err)
+		}
+		if err := netns.Enter(node); err != nil {
+			return err
+		}
+		if err := spec.configureNode(); err != nil {
+			return fmt.Errorf("set up the node's network: %w", err)
+		}
+		return netns.Enter(g.Namespace())
+	})
+	if err != nil {
+		g.Close()
+		return nil, err
+	}
+	return g, nil
+}
+
+func (g *Gateway) link(node *os.File, mtu int) error {
+	// A new namespace copies the host's IPv4 settings, so those that matter are set.
+	err := g.spec.sysctls(map[string]string{
+		"ipv4/ip_forward": "0", "ipv4/conf/all/rp_filter": "0", "ipv4/conf/default/rp_filter": "0",
+		"ipv4/conf/all/route_localnet": "0", "ipv4/conf/default/route_localnet": "0",
+		// The agent answers pings, and only with what came back.
+		"ipv4/icmp_echo_ignore_all": "1", "ipv6/icmp/echo_ignore_all": "1",
+		// Nothing is delayed on a veth, so a closed connection's ports can be used at once.
+		"ipv4/tcp_tw_reuse": "1", "ipv4/ip_local_port_range": "1024 65535",
+		"ipv4/tcp_slow_start_after_idle": "0",
+	})
+	if err != nil {
+		return err
+	}
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.MTU, attrs.HardwareAddr = NodeLink, mtu, gatewayMAC
+	veth := netlink.NewVeth(attrs)
+	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = "eth0", nodeMAC, netlink.NsFd(node.Fd())
+	if err := netlink.LinkAdd(veth); errors.Is(err, unix.EOPNOTSUPP) {
+		return errors.New("the kernel has no veth devices; ask an admin to run: modprobe veth")
+	} else if err != nil {
+		return fmt.Errorf("make a veth pair: %w", err)
+	}
+	lo, link, err := bringUp(NodeLink)
+	if err != nil {
+		return err
+	}
+	for _, f := range g.spec.Families() {
+		peer := f.Node(g.spec.Index)
+		err := errors.Join(
+			addAddress(link, f.Gateway()),
+			addNeighbour(link, peer, nodeMAC),
+			addRoutes(link, peer, f.Pods, f.Services, f.Nodes),
+			addLocal(lo, unix.RT_TABLE_LOCAL, single(f.Host())),
+			addLocal(lo, localTable, everything(peer)),
+			addLocalRule(peer, func(r *netlink.Rule) { r.Mark = Mark }),
+		)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s Spec) configureNode() error {
+	err := s.sysctls(map[string]string{
+		"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1", "ipv6/conf/default/forwarding": "1",
+	})
+	if err != nil {
+		return err
+	}
+	lo, link, err := bringUp("eth0")
+	if err != nil {
+		return err
+	}
+	for _, f := range s.Families() {
+		err := errors.Join(
+			addAddress(lo, f.DNS()),
+			addAddress(link, f.Node(s.Index)),
+			addNeighbour(link, f.Gateway(), gatewayMAC),
+			addRoutes(link, f.Gateway(), everything(f.Gateway())),
+		)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Intercept gives all of the node's traffic to the agent. The error is
+// ErrNoTProxy if another driver might still work.
+func (g *Gateway) Intercept() error {
+	return g.Do(func() error {
+		if err := g.spec.interceptRules(); err != nil {
+			return err
+		}
+		for _, f := range g.spec.Families() {
+			if err := addLocalRule(f.Gateway(), func(r *netlink.Rule) { r.IifName = NodeLink }); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// Way is how a driver's interface leads out, for one IP version.
+type Way struct {
+	// Address is the interface's own, with the length of its network.
+	Address netip.Prefix
+	Router  netip.Addr
+}
+
+// Forward routes what policy allows through the interface called name. The
+// agent still serves DNS, the host's loopback and published ports.
+func (g *Gateway) Forward(name string, mtu int, ways []Way, policy *reach.Policy) error {
+	return g.Do(func() error {
+		if err := g.spec.forwardRules(name, ways, policy); err != nil {
+			return err
+		}
+		err := g.spec.sysctls(map[string]string{"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})
+		if err != nil {
+			return err
+		}
+		_, link, err := bringUp(name)
+		if err != nil {
+			return err
+		}
+		if err := netlink.LinkSetMTU(link, mtu); err != nil {
+			return fmt.Errorf("set the MTU of %s: %w", name, err)
+		}
+		for _, w := range ways {
+			if err := errors.Join(addAddress(link, w.Address.Addr()), addRoutes(link, w.Router, everything(w.Router))); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}

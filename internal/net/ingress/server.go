@@ -1,0 +1,146 @@
+// Package ingress publishes a node's ports on the host. It accepts on the
+// host's sockets and connects from the gateway with the client's own address,
+// so that pods see who calls.
+package ingress
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/net/poll"
+	"kelp/internal/net/ports"
+	"kelp/internal/net/quota"
+	"kelp/internal/net/reach"
+	"kelp/internal/net/relay"
+	"kelp/internal/net/sock"
+)
+
+// Server relays for listeners on one loop.
+type Server struct {
+	loop    *poll.Loop
+	policy  *reach.Policy
+	pools   []*quota.Pool
+	owners  *owners
+	streams *relay.Streams
+	batch   *relay.Batch
+	flows   *relay.Flows[udpSockets]
+}
+
+// NewServer makes a server whose loop must run in the gateway's namespace.
+// A connection takes a slot from the first of pools that has one.
+func NewServer(loop *poll.Loop, policy *reach.Policy, bulk *relay.Bulk, pools ...*quota.Pool) (*Server, error) {
+	owners, err := newOwners()
+	if err != nil {
+		return nil, err
+	}
+	return &Server{
+		loop: loop, policy: policy, pools: pools, owners: owners,
+		streams: relay.NewStreams(loop, bulk), batch: relay.NewBatch(),
+		flows: relay.NewFlows(loop, pools[0], func(s udpSockets) { loop.Drop(s.inner.FD) }),
+	}, nil
+}
+
+// Route says who may use a listener, and where they are sent.
+type Route struct {
+	Targets      []netip.AddrPort
+	SourceRanges []netip.Prefix
+	OwnerOnly    bool
+}
+
+// listener is one socket on the host.
+type listener struct {
+	*Server
+	fd       int
+	protocol byte
+	address  netip.AddrPort
+	route    Route
+	turn     int
+}
+
+var errNoOwners = errors.New("the kernel cannot say who owns a socket")
+
+// Listen opens a listener for good.
+func (s *Server) Listen(ctx context.Context, protocol ports.Protocol, address netip.AddrPort, route Route) error {
+	_, err := s.listen(ctx, protocol, address, route)
+	return err
+}
+
+// listen must be called in the host's namespace, while the loop runs.
+func (s *Server) listen(ctx context.Context, protocol ports.Protocol, address netip.AddrPort, route Route) (*listener, error) {
+	l := &listener{Server: s, protocol: unix.IPPROTO_TCP, address: address, route: route}
+	spec, ready := relay.TCP(sock.OneVersion, sock.ReuseAddr), l.accept
+	if protocol == ports.UDP {
+		l.protocol, spec, ready = unix.IPPROTO_UDP, relay.UDP(sock.OneVersion, sock.Destinations), l.receive
+	}
+	var err error
+	if l.fd, err = spec.Listen(address); err != nil {
+		return nil, err
+	}
+	return l, s.loop.Do(ctx, func() error {
+		if route.OwnerOnly && !s.owners.knows(l.protocol, l.fd) {
+			unix.Close(l.fd)
+			return errNoOwners
+		}
+		return s.loop.Add(l.fd, unix.EPOLLIN, poll.Func(ready))
+	})
+}
+
+// reroute also ends the UDP flows that the new route would not have opened.
+func (l *listener) reroute(route Route) {
+	l.loop.Post(func() {
+		l.route = route
+		l.flows.CloseIf(func(f *udpFlow) bool {
+			return f.Value.listener == l && (!slices.Contains(route.Targets, f.Value.target) || !route.covers(f.Key.Src.Addr()))
+		})
+	})
+}
+
+// close frees the port before it returns. Open TCP connections go on.
+func (l *listener) close(ctx context.Context) {
+	// If the loop has ended, it has closed the socket.
+	_ = l.loop.Do(ctx, func() error {
+		l.flows.CloseIf(func(f *udpFlow) bool { return f.Value.listener == l })
+		l.loop.Drop(l.fd)
+		return nil
+	})
+}
+
+func (r Route) covers(client netip.Addr) bool {
+	client = client.WithZone("")
+	return len(r.SourceRanges) == 0 || slices.ContainsFunc(r.SourceRanges, func(p netip.Prefix) bool { return p.Contains(client) })
+}
+
+// pick returns the target whose turn it is, among those of the client's IP
+// version if there are any.
+func (r Route) pick(client netip.Addr, turn int) netip.AddrPort {
+	alike := 0
+	for _, target := range r.Targets {
+		if target.Addr().Is4() == client.Is4() {
+			alike++
+		}
+	}
+	if alike == 0 {
+		return r.Targets[turn%len(r.Targets)]
+	}
+	turn %= alike
+	return r.Targets[slices.IndexFunc(r.Targets, func(target netip.AddrPort) bool {
+		if target.Addr().Is4() == client.Is4() {
+			turn--
+		}
+		return turn < 0
+	})]
+}
+
+// admit chooses the two ends in the cluster for a client, or refuses it.
+func (l *listener) admit(client, server netip.AddrPort) (source, target netip.AddrPort, ok bool) {
+	if len(l.route.Targets) == 0 || !l.route.covers(client.Addr()) || l.route.OwnerOnly && !l.owners.admits(l.protocol, client, server) {
+		return source, target, false
+	}
+	target = l.route.pick(client.Addr(), l.turn)
+	l.turn++
+	return netip.AddrPortFrom(l.policy.Apparent(client.Addr(), target.Addr()), 0), target, true
+}

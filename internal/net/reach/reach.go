@@ -1,0 +1,118 @@
+// Package reach decides what the cluster may reach outside itself, and at which
+// of the host's addresses. Every network driver enforces the same rules.
+package reach
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+
+	"kelp/internal/config"
+	"kelp/internal/net/addrs"
+)
+
+// Rule allows or denies a range.
+type Rule struct {
+	Range netip.Prefix
+	Allow bool
+}
+
+// never are the spellings of the host's own loopback (CVE-2020-8558), and
+// addresses that name no single peer. No setting opens them.
+var never = prefixes("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/4", "255.255.255.255/32",
+	"::/96", "::ffff:0:0/96", "fe80::/10", "ff00::/8")
+
+// byDefault are where clouds serve a machine's credentials.
+var byDefault = prefixes("169.254.0.0/16", "100.100.100.200/32", "fd00:ec2::254/128", "fd20:ce::254/128")
+
+func prefixes(ranges ...string) []netip.Prefix {
+	var parsed []netip.Prefix
+	for _, r := range ranges {
+		parsed = append(parsed, netip.MustParsePrefix(r))
+	}
+	return parsed
+}
+
+// Policy is the rules of one cluster.
+type Policy struct {
+	addresses addrs.Plan
+	hostPorts []uint16
+	rules     []Rule
+}
+
+// New derives the policy from the cluster's addresses and the user's settings.
+func New(addresses addrs.Plan, settings config.Network) *Policy {
+	rules := func(allow bool, ranges ...netip.Prefix) (list []Rule) {
+		for _, r := range ranges {
+			list = append(list, Rule{r, allow})
+		}
+		return list
+	}
+	// The sort is stable, so the user's rule wins over a default of its length.
+	open := slices.Concat(rules(false, settings.DenyEgress...), rules(true, settings.AllowEgress...), rules(false, byDefault...))
+	slices.SortStableFunc(open, func(a, b Rule) int { return cmp.Compare(b.Range.Bits(), a.Range.Bits()) })
+	v4, v6 := addresses.IPv4, addresses.IPv6
+	own := rules(false, v4.Pods, v4.Services, v4.Nodes, v6.Pods, v6.Services, v6.Nodes)
+	return &Policy{addresses, settings.HostLoopbackPorts, slices.Concat(rules(false, never...), own, open)}
+}
+
+// Rules lists the rules in order. The first that matches decides, and what
+// none matches is allowed.
+func (p *Policy) Rules() []Rule { return p.rules }
+
+// HostPorts are the ports on the host's loopback that are allowed.
+func (p *Policy) HostPorts() []uint16 { return p.hostPorts }
+
+// Family returns the cluster's ranges for a's IP version.
+func (p *Policy) Family(a netip.Addr) addrs.Family {
+	if a.Is4() {
+		return p.addresses.IPv4
+	}
+	return p.addresses.IPv6
+}
+
+// Inside reports whether a can be the address of a pod, a Service or a node.
+func (p *Policy) Inside(a netip.Addr) bool {
+	f := p.Family(a)
+	return f.Contains(a) && a != f.Gateway() && a != f.Host() && a != f.Client()
+}
+
+// Allows reports whether the cluster may send to the outside address a.
+func (p *Policy) Allows(a netip.Addr) bool {
+	if !a.IsValid() || a.Zone() != "" {
+		return false
+	}
+	for _, r := range p.rules {
+		if r.Range.Contains(a) {
+			return r.Allow
+		}
+	}
+	return true
+}
+
+// Resolve returns what the host dials for a pod that dialled dst.
+func (p *Policy) Resolve(dst netip.AddrPort) (_ netip.AddrPort, allowed bool) {
+	if dst.Addr() != p.Family(dst.Addr()).Host() {
+		return dst, dst.Port() != 0 && p.Allows(dst.Addr())
+	}
+	return netip.AddrPortFrom(Loopback(dst.Addr()), dst.Port()), slices.Contains(p.hostPorts, dst.Port())
+}
+
+// Loopback is the loopback address of a's IP version.
+func Loopback(a netip.Addr) netip.Addr {
+	if a.Is4() {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	return netip.IPv6Loopback()
+}
+
+// Apparent is the source that target sees for a client of a published port: the
+// client's own address, unless that would pass for a local one there
+// (CVE-2021-20199) or is of the other IP version.
+func (p *Policy) Apparent(client, target netip.Addr) netip.Addr {
+	f := p.Family(target)
+	if client.Is4() != target.Is4() || !client.IsGlobalUnicast() || client.Is4In6() || f.Contains(client) {
+		return f.Client()
+	}
+	return client
+}

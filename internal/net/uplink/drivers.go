@@ -1,0 +1,146 @@
+package uplink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/config"
+	"kelp/internal/net/gateway"
+	"kelp/internal/net/reach"
+)
+
+// outLink is the gateway's interface to another driver.
+const outLink = "out0"
+
+// tapWays are the addresses between the gateway and a program on a tap device.
+// The IPv6 ones are fixed in slirp4netns.
+var tapWays = []gateway.Way{
+	{Address: netip.MustParsePrefix("169.254.107.100/24"), Router: netip.MustParseAddr("169.254.107.2")},
+	{Address: netip.MustParsePrefix("fd00::100/64"), Router: netip.MustParseAddr("fd00::2")},
+}
+
+// tapDrivers are the programs that kelp falls back to, best first.
+var tapDrivers = []config.Driver{config.DriverPasta, config.DriverSlirp4netns}
+
+func (l *Link) attachDriver(ctx context.Context, o Options, spec gateway.Spec, intercept func(*gateway.Gateway) error) error {
+	policy := reach.New(spec.Addresses, o.Plan.Config.Network)
+	if l.driver != "" && l.driver != config.DriverBuiltin {
+		if err := l.attachTap(spec, policy); err != nil {
+			return fmt.Errorf("network.driver %s: %w", l.driver, err)
+		}
+		return nil
+	}
+	err := intercept(l.gateway)
+	if l.driver == config.DriverBuiltin || !errors.Is(err, gateway.ErrNoTProxy) {
+		l.driver = config.DriverBuiltin
+		return err
+	}
+	if l.driver, err = fallback(); err != nil {
+		return err
+	}
+	l.notes = append(l.notes, fallbackNote(l.driver))
+	return l.attachTap(spec, policy)
+}
+
+// fallback chooses the driver for a kernel without tproxy.
+func fallback() (config.Driver, error) {
+	const remedy = "ask an admin to run: modprobe nft_tproxy"
+	tun, err := openTun()
+	if err != nil {
+		return "", fmt.Errorf("%w, and no other driver can stand in (%w); %s", gateway.ErrNoTProxy, err, remedy)
+	}
+	tun.Close()
+	for _, driver := range tapDrivers {
+		if _, err := exec.LookPath(string(driver)); err == nil {
+			return driver, nil
+		}
+	}
+	return "", fmt.Errorf("%w; install pasta or slirp4netns, or %s", gateway.ErrNoTProxy, remedy)
+}
+
+func fallbackNote(driver config.Driver) string {
+	return fmt.Sprintf("%v, so outgoing traffic goes through %s, which is slower; an admin can run: modprobe nft_tproxy", gateway.ErrNoTProxy, driver)
+}
+
+// attachTap makes a tap device that outlives the driver's program, so that the
+// routes through it stand when the program restarts.
+func (l *Link) attachTap(spec gateway.Spec, policy *reach.Policy) error {
+	program, err := exec.LookPath(string(l.driver))
+	if err != nil {
+		return fmt.Errorf("%s is not on the PATH; install it, or choose another driver", l.driver)
+	}
+	if err := l.gateway.Do(makeTap); err != nil {
+		return err
+	}
+	ways := tapWays[:len(spec.Families())]
+	if err := l.gateway.Forward(outLink, l.mtu, ways, policy); err != nil {
+		return err
+	}
+	namespace := fmt.Sprintf("/proc/%d/task/%d/ns/net", os.Getpid(), l.gateway.ID())
+	args := slirpArgs(namespace, ways)
+	if l.driver == config.DriverPasta {
+		args = pastaArgs(namespace, ways)
+	}
+	l.processes = append(l.processes, Process{string(l.driver), func() *exec.Cmd { return exec.Command(program, args...) }})
+	return nil
+}
+
+func openTun() (*os.File, error) {
+	tun, err := os.OpenFile("/dev/net/tun", os.O_RDWR, 0)
+	if err != nil {
+		return nil, fmt.Errorf("pasta and slirp4netns need /dev/net/tun: %w", errors.Unwrap(err))
+	}
+	return tun, nil
+}
+
+func makeTap() error {
+	tun, err := openTun()
+	if err != nil {
+		return err
+	}
+	defer tun.Close()
+	request, err := unix.NewIfreq(outLink)
+	if err != nil {
+		return err
+	}
+	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI)
+	if err = unix.IoctlIfreq(int(tun.Fd()), unix.TUNSETIFF, request); err == nil {
+		err = unix.IoctlSetInt(int(tun.Fd()), unix.TUNSETPERSIST, 1)
+	}
+	if err != nil {
+		return fmt.Errorf("make a tap device: %w", err)
+	}
+	return nil
+}
+
+// pastaArgs turn off all that pasta would forward or map by itself.
+func pastaArgs(namespace string, ways []gateway.Way) []string {
+	args := []string{
+		"--foreground", "--quiet", "--runas", "0", "--netns-only", "--netns", namespace, "--no-netns-quit",
+		"--ns-ifname", outLink, "--mtu", strconv.Itoa(gateway.MaxMTU), "--no-map-gw", "--no-dhcp", "--no-dhcpv6", "--no-ra",
+		"--tcp-ports", "none", "--udp-ports", "none", "--tcp-ns", "none", "--udp-ns", "none",
+		"--netmask", strconv.Itoa(ways[0].Address.Bits()),
+	}
+	for _, w := range ways {
+		args = append(args, "--address", w.Address.Addr().String(), "--gateway", w.Router.String())
+	}
+	return args
+}
+
+func slirpArgs(namespace string, ways []gateway.Way) []string {
+	args := []string{
+		"--mtu", strconv.Itoa(gateway.MaxMTU), "--cidr", ways[0].Address.Masked().String(),
+		"--disable-host-loopback", "--disable-dns", "--enable-seccomp", "--netns-type", "path",
+	}
+	if len(ways) > 1 {
+		args = append(args, "--enable-ipv6")
+	}
+	return append(args, namespace, outLink)
+}

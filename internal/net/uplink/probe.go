@@ -1,0 +1,78 @@
+package uplink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/config"
+	"kelp/internal/net/addrs"
+	"kelp/internal/net/agent"
+	"kelp/internal/net/egress"
+	"kelp/internal/net/gateway"
+	"kelp/internal/net/netns"
+	"kelp/internal/net/reach"
+)
+
+// FallbackError is Probe's report of a host that works, but with another driver.
+type FallbackError struct{ Driver config.Driver }
+
+func (e *FallbackError) Error() string { return fallbackNote(e.Driver) }
+
+// Probe builds a gateway and a node, and throws them away. The caller must be
+// root of a user namespace.
+func Probe(context.Context) error {
+	family := func(pods, services, nodes string) addrs.Family {
+		return addrs.Family{Pods: netip.MustParsePrefix(pods), Services: netip.MustParsePrefix(services), Nodes: netip.MustParsePrefix(nodes)}
+	}
+	spec := gateway.Spec{IPv6: gateway.KernelHasIPv6(), Addresses: addrs.Plan{
+		IPv4: family("10.1.0.0/16", "10.2.0.0/16", "10.3.0.0/24"),
+		IPv6: family("fd01::/56", "fd02::/112", "fd03::/64"),
+	}}
+	node, err := netns.New()
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	g, err := gateway.New(spec, node.Namespace(), gateway.MaxMTU)
+	if err != nil {
+		return err
+	}
+	defer g.Close()
+	if err := g.Do(egress.TryCapture); err != nil {
+		return err
+	}
+	if err := g.Intercept(); !errors.Is(err, gateway.ErrNoTProxy) {
+		return err
+	}
+	driver, err := fallback()
+	if err != nil {
+		return err
+	}
+	if err := (&Link{driver: driver, mtu: gateway.MaxMTU, gateway: g}).attachTap(spec, reach.New(spec.Addresses, config.Network{})); err != nil {
+		return err
+	}
+	return &FallbackError{driver}
+}
+
+// HostNotes say what the host's settings cost a cluster's network. The caller
+// must be in the host's network namespace.
+func HostNotes() []string {
+	var notes []string
+	if !egress.HostAllowsPing() {
+		notes = append(notes, fmt.Sprintf("pods cannot ping outside the cluster; ask for group %d in net.ipv4.ping_group_range", os.Getegid()))
+	}
+	var files unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &files) == nil {
+		if limits, err := agent.LimitsFor(files.Max); err != nil {
+			notes = append(notes, err.Error())
+		} else if limits.Flows < 8192 {
+			notes = append(notes, fmt.Sprintf("the limit of %d open files allows %d connections to and from the cluster; ask for a higher hard limit", files.Max, limits.Flows))
+		}
+	}
+	return notes
+}

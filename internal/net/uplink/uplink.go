@@ -1,0 +1,152 @@
+// Package uplink connects a node to the host's network. The keeper calls it
+// once: it builds the gateway, chooses a driver, and names the processes that
+// must then be kept running.
+package uplink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/config"
+	"kelp/internal/layout"
+	"kelp/internal/net/agent"
+	"kelp/internal/net/gateway"
+	"kelp/internal/plan"
+)
+
+// Options say what to connect.
+type Options struct {
+	// NodePID is the host's PID of a process in the node's network namespace,
+	// which must be empty.
+	NodePID int
+	Plan    *plan.Node
+	// APIPort is the port on the host's loopback that leads to the API server.
+	APIPort uint16
+	// Sockets is the folder that the node sees as layout.Sockets.
+	Sockets *os.File
+}
+
+// Process is a program to keep running.
+type Process struct {
+	Name string
+	// Command makes the command for one start.
+	Command func() *exec.Cmd
+}
+
+// Status is the state of the published ports and of the flows.
+type Status = agent.Status
+
+// Link is a node's connection to the host.
+type Link struct {
+	driver    config.Driver
+	mtu       int
+	notes     []string
+	processes []Process
+	status    *os.File
+	closers   []io.Closer
+	gateway   *gateway.Gateway
+}
+
+// Connect must be called as root of the user namespace that the node's is
+// nested in, from the host's network namespace. Until Close it holds a thread,
+// and the kernel sends a child its parent-death signal when the thread that
+// started it ends: so call Close once the children are gone.
+func Connect(ctx context.Context, o Options) (*Link, error) {
+	return connect(ctx, o, (*gateway.Gateway).Intercept)
+}
+
+func connect(ctx context.Context, o Options, intercept func(*gateway.Gateway) error) (_ *Link, err error) {
+	node, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", o.NodePID))
+	if err != nil {
+		return nil, fmt.Errorf("open the node's network namespace: %w", err)
+	}
+	defer node.Close()
+	l := &Link{driver: o.Plan.Config.Network.Driver, mtu: gateway.MaxMTU}
+	spec := gateway.Spec{Addresses: o.Plan.Addresses, Index: o.Plan.Index, IPv6: gateway.KernelHasIPv6()}
+	if spec.Addresses.DualStack && !spec.IPv6 {
+		return nil, errors.New("network.dualStack needs IPv6, which this kernel has turned off")
+	}
+	if l.gateway, err = gateway.New(spec, node, l.mtu); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			l.Close()
+		}
+	}()
+	if err := l.attachDriver(ctx, o, spec, intercept); err != nil {
+		return nil, err
+	}
+	if err := l.addAgent(o, spec); err != nil {
+		return nil, err
+	}
+	return l, nil
+}
+
+func (l *Link) addAgent(o Options, spec gateway.Spec) (err error) {
+	files := agent.Files{Gateway: l.gateway.Namespace()}
+	if files.Control, err = listenIn(o.Sockets, layout.AgentSocketName); err != nil {
+		return fmt.Errorf("make the agent's socket: %w", err)
+	}
+	l.closers = append(l.closers, files.Control)
+	if l.status, files.Status, err = agent.StatusPair(); err != nil {
+		return err
+	}
+	l.closers = append(l.closers, l.status, files.Status)
+	command, err := agent.Commands(agent.Settings{
+		Spec: spec, Intercept: l.driver == config.DriverBuiltin, Network: o.Plan.Config.Network, APIPort: o.APIPort,
+	}, files)
+	l.processes = append(l.processes, Process{"agent", command})
+	return err
+}
+
+// listenIn makes a socket in a folder that the node can write to. Neither
+// unlink nor bind follows a link that is planted at the name.
+func listenIn(dir *os.File, name string) (*os.File, error) {
+	if err := unix.Unlinkat(int(dir.Fd()), name, 0); err != nil && !errors.Is(err, unix.ENOENT) {
+		return nil, err
+	}
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err = unix.Bind(fd, &unix.SockaddrUnix{Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name)}); err == nil {
+		err = unix.Listen(fd, 16)
+	}
+	if err != nil {
+		unix.Close(fd)
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), name), nil
+}
+
+// MTU is the MTU of the node's eth0.
+func (l *Link) MTU() int { return l.mtu }
+
+// Driver names the driver in use.
+func (l *Link) Driver() string { return string(l.driver) }
+
+// Notes say what a fallback costs.
+func (l *Link) Notes() []string { return l.notes }
+
+// Processes lists what to keep running, in the order to start it. Only the one
+// named "agent" reports when it is ready.
+func (l *Link) Processes() []Process { return l.processes }
+
+// Status asks the agent for its state.
+func (l *Link) Status(ctx context.Context) (Status, error) { return agent.AskStatus(ctx, l.status) }
+
+// Close lets go of the gateway, which ends with the last process that uses it.
+func (l *Link) Close() {
+	for _, c := range slices.Backward(l.closers) {
+		c.Close()
+	}
+	l.gateway.Close()
+}
