@@ -26,6 +26,9 @@ type Node struct {
 	// UIDs and GIDs count the IDs that exist in the node, from 0 up with no gap.
 	UIDs uint32 `json:"uids"`
 	GIDs uint32 `json:"gids"`
+	// MoreIDs is a line for /etc/subuid and /etc/subgid that would give pods
+	// more blocks of IDs. Only the host knows the user's name and a free range.
+	MoreIDs string `json:"moreIDs"`
 	// Snapshotter is "overlayfs", or "native" where overlays cannot be mounted.
 	Snapshotter string `json:"snapshotter"`
 	// Config is the user's configuration, checked.

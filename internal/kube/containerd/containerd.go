@@ -16,6 +16,7 @@ import (
 	"kelp/internal/image"
 	"kelp/internal/image/registry"
 	"kelp/internal/plan"
+	"kelp/internal/runtime/podusers"
 )
 
 // Run serves containerd until ctx ends, and calls notify once CRI can run a
@@ -33,8 +34,14 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	if err != nil {
 		return err
 	}
+	users, err := podusers.New(n)
+	if err != nil {
+		return err
+	}
+	go users.Run(ctx)
 	registerPuller(n.Snapshotter, puller)
-	registerAPI(passPullCredentials)
+	registerAPI(passPullCredentials, users.Intercept)
+	fitForPodUsers(users, n.Snapshotter)
 
 	config := serverConfig(n)
 	if err := server.CreateTopLevelDirectories(config); err != nil {

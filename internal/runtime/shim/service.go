@@ -22,6 +22,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"kelp/internal/runtime/owners"
 	"kelp/internal/runtime/proctree"
 	"kelp/internal/runtime/spec"
 )
@@ -70,6 +71,9 @@ func (s *service) RegisterTTRPC(server *ttrpc.Server) error {
 func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
 	config, err := spec.Read(r.Bundle)
 	if err != nil {
+		return nil, err
+	}
+	if err := owners.Container(r, config); err != nil {
 		return nil, err
 	}
 	if err := spec.CheckUser(config, s.node); err != nil {

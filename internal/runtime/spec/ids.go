@@ -45,7 +45,7 @@ func CheckUser(s *specs.Spec, node IDs) error {
 	ids, where, remedy := node, "this node", "ask the admin for more IDs in /etc/subuid and /etc/subgid"
 	if len(s.Linux.UIDMappings) > 0 {
 		ids = IDs{s.Linux.UIDMappings, s.Linux.GIDMappings}
-		where, remedy = "the pod's user namespace", "raise userNamespaces.size in kelp's config"
+		where, remedy = "the pod's user namespace", "raise userNamespaces.idsPerPod in kelp's config"
 	}
 	user := s.Process.User
 	if !mapped(ids.UIDs, user.UID) {

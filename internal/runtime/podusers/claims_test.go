@@ -1,0 +1,61 @@
+package podusers
+
+import (
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"kelp/internal/runtime/idpool"
+)
+
+func TestClaimPassesFromPodToPod(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("changing owners needs root")
+	}
+	root, c := t.TempDir(), &claims{records: t.TempDir(), users: t.TempDir()}
+	if err := os.Chown(root, 999, 999); err != nil {
+		t.Fatal(err)
+	}
+	running := map[string]bool{}
+	use := func(name string, first uint32, wantOwner uint32, wantError string) {
+		t.Helper()
+		p := &pod{name: name, sandbox: name}
+		if first > 0 {
+			p.block = idpool.Block{UID: first, GID: first, Size: 2048}
+		}
+		running[name] = true
+		err := c.use(root, p, func(sandbox string) bool { return running[sandbox] })
+		var st syscall.Stat_t
+		if bad := syscall.Stat(root, &st); bad != nil || st.Uid != wantOwner || st.Gid != wantOwner {
+			t.Fatalf("%s: the claim belongs to %d:%d, want %d; %v", name, st.Uid, st.Gid, wantOwner, err)
+		}
+		if (err == nil) != (wantError == "") || err != nil && !strings.Contains(err.Error(), wantError) {
+			t.Fatalf("%s: got %v, want %q", name, err, wantError)
+		}
+	}
+	use("plain", 0, 999, "")
+	use("plain too", 0, 999, "")
+	use("a", 10000, 999, "in use by pod plain")
+	clear(running)
+	use("a", 10000, 10999, "")
+	use("a", 10000, 10999, "")
+	use("b", 20000, 10999, "in use by pod a")
+	use("plain", 0, 10999, "in use by pod a")
+
+	// The node restarts, and the kubelet applies fsGroup before the next pod.
+	c = &claims{records: c.records, users: t.TempDir()}
+	if err := os.Chown(root, -1, 999); err != nil {
+		t.Fatal(err)
+	}
+	use("b", 20000, 20999, "")
+	clear(running)
+	use("plain", 0, 999, "")
+
+	clear(running)
+	if err := os.Chown(root, 10001, 10001); err != nil {
+		t.Fatal(err)
+	}
+	use("a", 10000, 10001, "beyond the pod's 2048 IDs")
+	use("plain", 0, 10001, "")
+}

@@ -1,0 +1,55 @@
+package podusers
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+
+	"github.com/containerd/containerd/v2/core/sandbox"
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/runtime/idpool"
+	"kelp/internal/runtime/owners"
+)
+
+// sandboxStore gives a pod with a small block its nobody. containerd makes the
+// pod's user namespace along with its network namespace, and can give it only
+// one line of a map. It records the network namespace before it first uses it,
+// which is the moment to put another in its place.
+type sandboxStore struct{ sandbox.Store }
+
+// SandboxStore returns upstream fitted for pods with small blocks.
+func SandboxStore(upstream sandbox.Store) sandbox.Store { return sandboxStore{upstream} }
+
+// Update records a change to a pod's sandbox.
+func (s sandboxStore) Update(ctx context.Context, sb sandbox.Sandbox, fields ...string) (sandbox.Sandbox, error) {
+	if p, data := podIn(ctx), sb.Extensions["metadata"]; p != nil && p.block.Size > 0 && p.block.Small() && !p.netnsMade && data != nil {
+		var saved struct{ Metadata struct{ NetNSPath string } }
+		if err := json.Unmarshal(data.GetValue(), &saved); err != nil {
+			return sb, fmt.Errorf("read the sandbox's metadata: %w", err)
+		}
+		if path := saved.Metadata.NetNSPath; path != "" {
+			if err := replaceNetns(path, p.block); err != nil {
+				return sb, err
+			}
+			p.netnsMade = true
+		}
+	}
+	return s.Store.Update(ctx, sb, fields...)
+}
+
+func replaceNetns(path string, b idpool.Block) error {
+	netns, err := owners.NewNamespace(b, "net")
+	if err != nil {
+		return err
+	}
+	defer netns.Close()
+	if err = unix.Unmount(path, unix.MNT_DETACH); err == nil {
+		err = unix.Mount(fmt.Sprintf("/proc/self/fd/%d", netns.Fd()), path, "", unix.MS_BIND, "")
+	}
+	if err != nil {
+		return &os.PathError{Op: "replace the network namespace", Path: path, Err: err}
+	}
+	return nil
+}

@@ -1,0 +1,166 @@
+package podusers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"kelp/internal/config"
+	"kelp/internal/layout"
+	"kelp/internal/runtime/owners"
+)
+
+// kind says whose a volume's files are, and so whether their owners may change.
+type kind int
+
+const (
+	// foreign files are the user's or the node's, and never change.
+	foreign kind = iota
+	// scratch files are the pod's own, and go with it.
+	scratch
+	// rewritten files are the pod's own too, and the kubelet replaces them.
+	rewritten
+	// claimed files pass from pod to pod.
+	claimed
+)
+
+// kinds has the kubelet's folder for each volume plugin.
+var kinds = map[string]kind{
+	"kubernetes.io~empty-dir":    scratch,
+	"kubernetes.io~configmap":    rewritten,
+	"kubernetes.io~secret":       rewritten,
+	"kubernetes.io~projected":    rewritten,
+	"kubernetes.io~downward-api": rewritten,
+	"kubernetes.io~local-volume": claimed,
+}
+
+// nodeData are the folders that no local volume can make a pod's.
+var nodeData = []string{layout.KubeletRoot, layout.ContainerdRoot, layout.Etcd, layout.Data, layout.Var + "/log"}
+
+// volume is the volume that a mount shows all or a part of.
+type volume struct {
+	kind kind
+	// root is the volume's top, and subPath the way from there to the mount's source.
+	root, subPath string
+}
+
+func (m *Manager) prepareMounts(ctx context.Context, p *pod, mounts []*cri.Mount, running func(sandbox string) bool) error {
+	var table mountTable
+	for _, mount := range mounts {
+		if p.block.Size > 0 {
+			mount.UidMappings, mount.GidMappings = mappings(p.block)
+		}
+		if mount.GetImage() != nil || (p.block.Size == 0 && !mayBeClaim(p, mount.HostPath)) {
+			continue
+		}
+		var err error
+		if table == nil {
+			if table, err = readMountTable(); err != nil {
+				return err
+			}
+		}
+		v, err := findVolume(table, p.dir, mount.HostPath)
+		if err == nil && v.kind == claimed {
+			err = m.claims.use(v.root, p, running)
+		}
+		if err == nil && p.block.Size > 0 {
+			err = m.give(ctx, p, v, mount)
+		}
+		if err != nil {
+			return fmt.Errorf("the volume at %s: %w", mount.ContainerPath, err)
+		}
+	}
+	return nil
+}
+
+// mayBeClaim spares most ordinary pods the reading of the mount table.
+func mayBeClaim(p *pod, source string) bool {
+	return slices.ContainsFunc([]string{layout.Volumes, p.dir + "/volumes/kubernetes.io~local-volume", p.dir + "/volume-subpaths"},
+		func(dir string) bool { return config.Within(source, dir) })
+}
+
+// give makes one mount's files the pod's: by a mapping, which stays in mount
+// for the runtime to make, or by shifting them.
+func (m *Manager) give(ctx context.Context, p *pod, v volume, mount *cri.Mount) error {
+	cause := errors.New("the pod's runtime makes no ID-mapped mounts")
+	if p.mapsMounts && v.kind != claimed {
+		if cause = m.kernel.maps(mount.HostPath); cause == nil {
+			return nil
+		}
+	}
+	mount.UidMappings, mount.GidMappings = nil, nil
+	switch {
+	case v.kind == foreign:
+		if info, err := os.Stat(mount.HostPath); err == nil && info.Mode()&os.ModeDevice != 0 {
+			return nil // A device has no files, and its mode says who may open it.
+		}
+		return fmt.Errorf("%s cannot be given to a pod with hostUsers: false: %w, and kelp changes no owners in a hostPath or a --mount; "+
+			"use a claim of the default StorageClass, or remove hostUsers: false", mount.HostPath, cause)
+	case v.kind == rewritten:
+		return m.updates.follow(ctx, v.root, p.block)
+	case !owners.Shifted(v.root, p.block):
+		return owners.Shift(v.root, p.block)
+	case !owners.Shifted(mount.HostPath, p.block):
+		// The kubelet has just made a missing subPath, as the node's root.
+		return owners.ShiftSubPath(v.root, v.subPath, p.block)
+	}
+	return nil
+}
+
+// findVolume says what source is. It goes by where the files really are, since
+// a claim and a subPath are bind mounts that may lead into the user's folders.
+func findVolume(table mountTable, podDir, source string) (volume, error) {
+	at, _, err := table.locate(source)
+	if errors.Is(err, os.ErrNotExist) {
+		return volume{}, nil
+	} else if err != nil {
+		return volume{}, err
+	}
+	data, _, err := table.locate(layout.Var)
+	if err != nil {
+		return volume{}, err
+	}
+	// inData returns the plain path of a place in the node's data, or "".
+	inData := func(p place) string {
+		if rel, ok := p.below(data); ok {
+			return filepath.Join(layout.Var, rel)
+		}
+		return ""
+	}
+	path := inData(at)
+	if rest, ok := strings.CutPrefix(path, layout.Volumes+"/"); ok {
+		name, subPath, _ := strings.Cut(rest, "/")
+		return volume{claimed, filepath.Join(layout.Volumes, name), subPath}, nil
+	}
+	if path == podDir+"/etc-hosts" || strings.HasPrefix(path, podDir+"/containers/") {
+		return volume{kind: scratch, root: path}, nil
+	}
+	for _, dir := range volumeDirs(podDir) {
+		top, mount, err := table.locate(dir)
+		subPath, ok := at.below(top)
+		if err != nil || !ok {
+			continue
+		}
+		switch kind, root := kindOf(dir), inData(top); {
+		case kind == claimed && root != "" && !slices.ContainsFunc(nodeData, func(d string) bool { return config.Within(root, d) || config.Within(d, root) }):
+			return volume{claimed, root, subPath}, nil
+		case kind != claimed && (root == dir || (mount.Mountpoint == dir && mount.FSType == "tmpfs" && mount.Root == "/")):
+			return volume{kind, dir, subPath}, nil
+		}
+	}
+	return volume{}, nil
+}
+
+// volumeDirs lists the kubelet's folder for each volume of a pod.
+func volumeDirs(podDir string) []string {
+	dirs, _ := filepath.Glob(podDir + "/volumes/*/*")
+	return dirs
+}
+
+func kindOf(volumeDir string) kind { return kinds[filepath.Base(filepath.Dir(volumeDir))] }
