@@ -32,9 +32,6 @@ func ParseMount(s string) (Mount, error) {
 	m.Host = parts[0]
 	if len(parts) == 2 {
 		m.Node = parts[1]
-		if !filepath.IsAbs(m.Node) {
-			return m, fmt.Errorf("the path in the node, %q, must start with /", m.Node)
-		}
 	}
 	return m, nil
 }
@@ -78,24 +75,38 @@ var (
 	reserved    = []string{"/kelp", "/proc", "/sys", "/etc/kelp", "/run/kelp", "/run/containerd", "/var/lib/containerd", "/var/lib/etcd", "/var/lib/kelp"}
 )
 
+// Check says what is wrong with a resolved mount.
+func (m Mount) Check() error {
+	covers := func(p string) bool { return Within(p, m.Node) }
+	switch {
+	case m.Host == "":
+		return errors.New("host is required")
+	case strings.ContainsRune(m.Host+m.Node, 0):
+		return errors.New("a path has a NUL byte")
+	case !filepath.IsAbs(m.Node):
+		return fmt.Errorf("the path in the node, %q, must start with /", m.Node)
+	case slices.ContainsFunc(uncoverable, covers),
+		slices.ContainsFunc(reserved, func(p string) bool { return covers(p) || Within(m.Node, p) }):
+		return fmt.Errorf("the node needs %s for itself; mount %s at another path, such as /mnt/host", m.Node, m.Host)
+	}
+	return nil
+}
+
+// maxMounts keeps the node's mount table, which runc reads for each container, short.
+const maxMounts = 256
+
 func (c *Config) validateMounts() error {
+	if len(c.Mounts) > maxMounts {
+		return fieldErrorf("mounts", "has %d entries, and the limit is %d", len(c.Mounts), maxMounts)
+	}
 	var errs []error
 	seen := map[string]bool{}
 	for i, m := range c.Mounts {
 		path := fmt.Sprintf("mounts[%d]", i)
-		covers := func(p string) bool { return Within(p, m.Node) }
-		switch {
-		case m.Host == "":
-			errs = append(errs, fieldErrorf(path+".host", "is required"))
-		case strings.ContainsRune(m.Host+m.Node, 0):
-			errs = append(errs, fieldErrorf(path, "a path has a NUL byte"))
-		case !filepath.IsAbs(m.Node):
-			errs = append(errs, fieldErrorf(path+".node", "%q must start with /", m.Node))
-		case slices.ContainsFunc(uncoverable, covers),
-			slices.ContainsFunc(reserved, func(p string) bool { return covers(p) || Within(m.Node, p) }):
-			errs = append(errs, fieldErrorf(path+".node", "the node needs %s for itself; mount %s at another path, such as /mnt/host", m.Node, m.Host))
-		case seen[m.Node]:
-			errs = append(errs, fieldErrorf(path+".node", "two mounts are at %s", m.Node))
+		if err := m.Check(); err != nil {
+			errs = append(errs, fieldErrorf(path, "%v", err))
+		} else if seen[m.Node] {
+			errs = append(errs, fieldErrorf(path, "two mounts are at %s", m.Node))
 		}
 		seen[m.Node] = true
 	}

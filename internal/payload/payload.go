@@ -63,7 +63,8 @@ type Unpacked struct {
 }
 
 // Ensure unpacks the archive into the folder store, unless it is there whole.
-func (a *Archive) Ensure(ctx context.Context, store string) (_ *Unpacked, err error) {
+// It calls starting if it has to.
+func (a *Archive) Ensure(ctx context.Context, store string, starting func()) (*Unpacked, error) {
 	if err := os.MkdirAll(store, 0o700); err != nil {
 		return nil, err
 	}
@@ -78,6 +79,7 @@ func (a *Archive) Ensure(ctx context.Context, store string) (_ *Unpacked, err er
 		return nil, err
 	}
 	if !a.isWhole(dir) {
+		starting()
 		prune(store)
 		if err := a.unpack(ctx, dir); err != nil {
 			lock.Close()

@@ -1,0 +1,75 @@
+// Command kelp-kube is everything in kelp that links Kubernetes, etcd or
+// containerd. Its first argument says which part it is.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+
+	"kelp/internal/image"
+	"kelp/internal/kube/containerd"
+	"kelp/internal/kube/controlplane"
+	"kelp/internal/kube/kubectl"
+	"kelp/internal/kube/node"
+	"kelp/internal/layout"
+	"kelp/internal/net/cni"
+	"kelp/internal/plan"
+	"kelp/internal/ready"
+	"kelp/internal/supervise"
+)
+
+func main() {
+	if len(os.Args) > 1 && os.Args[1] == "kubectl" && filepath.Base(os.Args[0]) != "kubectl" {
+		os.Args = os.Args[1:]
+	}
+	if filepath.Base(os.Args[0]) == "kubectl" {
+		kubectl.Main()
+		return
+	}
+	os.Exit(supervise.Fatal(os.Stderr, run(os.Args[1:])))
+}
+
+func run(args []string) error {
+	notify := ready.Claim()
+	n, err := plan.Load()
+	if err != nil {
+		return err
+	}
+	if len(args) != 1 {
+		return errors.New("want one command")
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
+	defer stop()
+
+	switch args[0] {
+	case layout.ControlPlane:
+		return controlplane.Run(ctx, n, notify)
+	case layout.Node:
+		return node.Run(ctx, n, notify)
+	case layout.Containerd:
+		if err := cni.Install(n); err != nil {
+			return err
+		}
+		return containerd.Run(ctx, n, notify)
+	case "stop-pods":
+		return node.StopPods(ctx)
+	case "image-load":
+		return answer(image.Load(ctx, n, os.Stdin))
+	case "image-list":
+		return answer(image.List(ctx))
+	}
+	return fmt.Errorf("unknown command %q", args[0])
+}
+
+func answer(v any, err error) error {
+	if err != nil {
+		return err
+	}
+	return json.NewEncoder(os.Stdout).Encode(v)
+}

@@ -1,0 +1,158 @@
+// Package cli is kelp's command line. Progress goes to stderr and data to
+// stdout. The exit code is 0, 1 for a failure, or 2 for wrong usage.
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"kelp/internal/cluster"
+	"kelp/internal/state"
+	"kelp/internal/version"
+)
+
+// Streams are a command's standard streams.
+type Streams struct {
+	In       io.Reader
+	Out, Err io.Writer
+}
+
+// app is what the commands share.
+type app struct {
+	Streams
+	progress *progress
+	name     string
+	// understood is set once the command line has been accepted.
+	understood bool
+}
+
+// usageError is a fault in the command line that shows only as a command runs.
+type usageError struct{ error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// exitCode ends kelp with this code and no further message.
+type exitCode int
+
+func (c exitCode) Error() string { return fmt.Sprintf("exit status %d", int(c)) }
+
+// Run runs one command line and returns its exit code.
+func Run(args []string, streams Streams) int {
+	if code, ok := runInternal(args, streams); ok {
+		return code
+	}
+	ctx, stop := interruptible()
+	defer stop()
+	a := &app{Streams: streams, progress: newProgress(streams.Err)}
+	root := a.command()
+	root.SetArgs(args)
+	cmd, err := root.ExecuteContextC(ctx)
+	a.progress.close()
+
+	if code, ok := errors.AsType[exitCode](err); ok || err == nil {
+		return int(code)
+	}
+	printf(a.Err, "kelp: %v\n", err)
+	if _, ok := errors.AsType[usageError](err); ok || !a.understood {
+		printf(a.Err, "For usage: %s --help\n", cmd.CommandPath())
+		return 2
+	}
+	return 1
+}
+
+// interruptible returns a context that ends at the first Ctrl-C. A second one
+// ends the process.
+func interruptible() (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM)
+	if !signal.Ignored(syscall.SIGHUP) { // As under nohup.
+		signal.Notify(signals, syscall.SIGHUP)
+	}
+	go func() {
+		select {
+		case <-signals:
+			cancel(errors.New("interrupted"))
+		case <-ctx.Done():
+		}
+		signal.Stop(signals)
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+func (a *app) command() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "kelp",
+		Short: "Rootless Kubernetes in one file",
+		Long: `kelp runs upstream Kubernetes as an ordinary user, with every component in a
+user namespace. Start with: kelp up
+
+State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/kelp.`,
+		Version:          version.Kelp,
+		SilenceErrors:    true,
+		SilenceUsage:     true,
+		PersistentPreRun: func(*cobra.Command, []string) { a.understood = true },
+	}
+	root.SetIn(a.In)
+	root.SetOut(a.Out)
+	root.SetErr(a.Err)
+	root.PersistentFlags().StringVar(&a.name, "name", cmp.Or(os.Getenv("KELP_CLUSTER"), cluster.DefaultName), "the cluster to act on; also $KELP_CLUSTER")
+	_ = root.RegisterFlagCompletionFunc("name", completeNames)
+	root.AddCommand(
+		a.up(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
+		a.kubectl(), a.kubeconfig(), a.shell(), a.image(), a.version(),
+	)
+	root.InitDefaultCompletionCmd()
+	for _, cmd := range root.Commands() {
+		if cmd.HasSubCommands() && !cmd.Runnable() {
+			// Cobra would answer a wrong subcommand with help and success.
+			cmd.Args = cobra.NoArgs
+			cmd.RunE = func(cmd *cobra.Command, _ []string) error { return usagef("%s needs a subcommand", cmd.CommandPath()) }
+		}
+	}
+	return root
+}
+
+func completeNames(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
+	var names []string
+	if home, err := state.FindHome(os.Getenv); err == nil {
+		clusters, _ := home.Clusters()
+		for _, c := range clusters {
+			names = append(names, c.Name)
+		}
+	}
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+// onCluster makes the body of a command that acts on the chosen cluster.
+func (a *app) onCluster(run func(ctx context.Context, c state.Cluster, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		c, err := a.cluster()
+		if err != nil {
+			return err
+		}
+		return run(cmd.Context(), c, args)
+	}
+}
+
+func (a *app) cluster() (state.Cluster, error) {
+	home, err := state.FindHome(os.Getenv)
+	if err != nil {
+		return state.Cluster{}, err
+	}
+	c, err := home.Cluster(a.name)
+	if err != nil && a.name == os.Getenv("KELP_CLUSTER") && a.name != "" {
+		return c, usagef("KELP_CLUSTER: %w", err)
+	} else if err != nil {
+		return c, usagef("--name: %w", err)
+	}
+	return c, nil
+}

@@ -1,0 +1,69 @@
+package cli
+
+import (
+	"errors"
+	"io"
+	"os"
+	"runtime"
+
+	"github.com/spf13/cobra"
+
+	"kelp/internal/host"
+	"kelp/internal/state"
+	"kelp/internal/version"
+)
+
+func (a *app) doctor() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Try what a cluster needs of this host, and name the remedies",
+		Args:  cobra.NoArgs,
+	}
+	format := addFormat(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		home, err := state.FindHome(os.Getenv)
+		if err != nil {
+			return err
+		}
+		checks := host.Probe(cmd.Context(), home.Temp()).Checks()
+		report := struct {
+			OK     bool         `json:"ok"`
+			Checks []host.Check `json:"checks"`
+		}{host.Refusal(checks) == nil, checks}
+		err = format.print(a.Out, report, func(w io.Writer) {
+			for _, c := range checks {
+				printf(w, "%s\t%s\t%s\n", c.Level, c.Name, c.Detail)
+				if c.Remedy != "" {
+					printf(w, "\t\tRemedy: %s\n", c.Remedy)
+				}
+			}
+		})
+		if err == nil && !report.OK {
+			err = errors.New("a cluster cannot run on this host as it is")
+		}
+		return err
+	}
+	return cmd
+}
+
+func (a *app) version() *cobra.Command {
+	cmd := &cobra.Command{Use: "version", Short: "Print the versions of kelp and of what it carries", Args: cobra.NoArgs}
+	format := addFormat(cmd)
+	cmd.RunE = func(*cobra.Command, []string) error {
+		parts := [][2]string{
+			{"kelp", version.Kelp}, {"kubernetes", version.Kubernetes}, {"etcd", version.Etcd},
+			{"containerd", version.Containerd}, {"runc", version.Runc},
+			{"go", runtime.Version()}, {"platform", runtime.GOOS + "/" + runtime.GOARCH},
+		}
+		byName := map[string]string{}
+		for _, part := range parts {
+			byName[part[0]] = part[1]
+		}
+		return format.print(a.Out, byName, func(w io.Writer) {
+			for _, part := range parts {
+				printf(w, "%s\t%s\n", part[0], part[1])
+			}
+		})
+	}
+	return cmd
+}

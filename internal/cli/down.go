@@ -1,0 +1,78 @@
+package cli
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"kelp/internal/cluster"
+	"kelp/internal/state"
+)
+
+func (a *app) down() *cobra.Command {
+	return &cobra.Command{
+		Use:   "down",
+		Short: "Stop a cluster and keep its data",
+		Args:  cobra.NoArgs,
+		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
+			wasRunning, err := cluster.Down(ctx, c, a.progress)
+			if err == nil && wasRunning {
+				a.progress.say(fmt.Sprintf("Cluster %q is stopped; %s brings it back.", c.Name, cluster.Command(c, "up")))
+			} else if err == nil {
+				a.progress.say(fmt.Sprintf("Cluster %q was not running.", c.Name))
+			}
+			return err
+		}),
+	}
+}
+
+func (a *app) delete() *cobra.Command {
+	var yes bool
+	cmd := &cobra.Command{
+		Use:   "delete",
+		Short: "Remove a cluster with its objects, images and volumes",
+		Args:  cobra.NoArgs,
+		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
+			existed := c.Exists()
+			if existed && !yes {
+				if err := a.confirm(ctx, fmt.Sprintf("Delete cluster %q with all its objects, images and volumes?", c.Name)); err != nil {
+					return err
+				}
+			}
+			err := cluster.Delete(ctx, c, a.progress)
+			if err == nil && existed {
+				a.progress.say(fmt.Sprintf("Cluster %q is deleted.", c.Name))
+			} else if err == nil {
+				a.progress.say(fmt.Sprintf("Cluster %q does not exist.", c.Name))
+			}
+			return err
+		}),
+	}
+	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	return cmd
+}
+
+func (a *app) confirm(ctx context.Context, question string) error {
+	if _, ok := terminal(a.In); !ok {
+		return usagef("there is no terminal to ask on; pass --yes to delete the cluster with all its data")
+	}
+	printf(a.Err, "%s [y/N] ", question)
+	answered := make(chan string, 1)
+	go func() {
+		line, _ := bufio.NewReader(a.In).ReadString('\n')
+		answered <- strings.ToLower(strings.TrimSpace(line))
+	}()
+	select {
+	case answer := <-answered:
+		if answer == "y" || answer == "yes" {
+			return nil
+		}
+	case <-ctx.Done():
+		printf(a.Err, "\n")
+	}
+	return errors.New("nothing was deleted")
+}

@@ -1,0 +1,92 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"kelp/internal/cluster"
+	"kelp/internal/state"
+)
+
+func (a *app) kubectl() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "kubectl [--name NAME] ARGS...",
+		Short: "Run the built-in kubectl on a cluster",
+		// All but a leading --name is kubectl's.
+		DisableFlagParsing: true,
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error { return a.runKubectl(cmd.Context(), a.takeName(args)) }
+	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, partial string) ([]string, cobra.ShellCompDirective) {
+		// kubectl answers the shell itself, in the same protocol.
+		_ = a.runKubectl(cmd.Context(), slices.Concat([]string{cobra.ShellCompRequestCmd}, a.takeName(args), []string{partial}))
+		return nil, cobra.ShellCompDirectiveDefault
+	}
+	return cmd
+}
+
+func (a *app) takeName(args []string) []string {
+	if len(args) > 1 && args[0] == "--name" {
+		a.name, args = args[1], args[2:]
+	} else if len(args) > 0 && strings.HasPrefix(args[0], "--name=") {
+		a.name, args = strings.TrimPrefix(args[0], "--name="), args[1:]
+	}
+	if len(args) > 0 && args[0] == "--" {
+		return args[1:]
+	}
+	return args
+}
+
+// offline are kubectl's commands and flags that make sense with no cluster.
+var offline = []string{
+	"help", "--help", "-h", "options", "config", "completion", "kustomize", "plugin",
+	"--client", "--local", "--dry-run=client", "--kubeconfig", cobra.ShellCompRequestCmd,
+}
+
+func needsCluster(args []string) bool {
+	return len(args) > 0 && !slices.ContainsFunc(args, func(arg string) bool {
+		name, _, _ := strings.Cut(arg, "=")
+		return slices.Contains(offline, arg) || slices.Contains(offline, name)
+	})
+}
+
+// runKubectl replaces this process, and so returns only on failure.
+func (a *app) runKubectl(ctx context.Context, args []string) error {
+	c, err := a.cluster()
+	if err == nil && needsCluster(args) {
+		err = cluster.CheckRunning(c)
+	}
+	if err != nil {
+		return err
+	}
+	program, err := cluster.Kubectl(ctx, c.Home, a.progress)
+	if err != nil {
+		return err
+	}
+	// By the environment, so that plugins get it too and --kubeconfig still wins.
+	if err := os.Setenv("KUBECONFIG", c.Kubeconfig()); err != nil {
+		return err
+	}
+	return fmt.Errorf("run kubectl: %w", syscall.Exec(program, append([]string{"kubectl"}, args...), os.Environ()))
+}
+
+func (a *app) kubeconfig() *cobra.Command {
+	return &cobra.Command{
+		Use:     "kubeconfig",
+		Short:   "Print a kubeconfig with just this cluster",
+		Example: "  kelp kubeconfig > dev.kubeconfig",
+		Args:    cobra.NoArgs,
+		RunE: a.onCluster(func(_ context.Context, c state.Cluster, _ []string) error {
+			data, err := cluster.Kubeconfig(c)
+			if err == nil {
+				_, err = a.Out.Write(data)
+			}
+			return err
+		}),
+	}
+}

@@ -1,0 +1,131 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"kelp/internal/cluster"
+	"kelp/internal/state"
+	"kelp/internal/untrusted"
+)
+
+func (a *app) status() *cobra.Command {
+	cmd := &cobra.Command{Use: "status", Short: "Show a cluster's state, components and published ports", Args: cobra.NoArgs}
+	format := addFormat(cmd)
+	cmd.RunE = a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
+		s, err := cluster.Inspect(ctx, c)
+		if err != nil {
+			return err
+		}
+		return format.print(a.Out, s, func(w io.Writer) { printStatus(w, s) })
+	})
+	return cmd
+}
+
+func printStatus(w io.Writer, s cluster.Status) {
+	field := func(name, value string) {
+		if value != "" {
+			printf(w, "%s:\t%s\n", name, value)
+		}
+	}
+	field("Cluster", s.Name)
+	field("State", string(s.State))
+	field("Kubernetes", s.Kubernetes)
+	field("API", s.APIServer)
+	field("Context", s.Context)
+	field("Folder", s.Folder)
+	field("Pods", strings.Join(s.PodCIDRs, ", "))
+	field("Services", strings.Join(s.ServiceCIDRs, ", "))
+	field("Network", s.NetworkDriver)
+	field("Images", s.Snapshotter)
+	field("IDs", fmt.Sprintf("%d subordinate", s.SubordinateIDs))
+	for _, m := range s.Mounts {
+		field("Mount", m.String())
+	}
+	if len(s.Components) > 0 {
+		printf(w, "\nCOMPONENT\tSTATE\tPID\tRESTARTS\tLAST EXIT\n")
+	}
+	for _, c := range s.Components {
+		pid := "-"
+		if c.PID != 0 {
+			pid = strconv.Itoa(c.PID)
+		}
+		printf(w, "%s\t%s\t%s\t%d\t%s\n", c.Name, c.State, pid, c.Restarts, cmp.Or(c.LastExit, "-"))
+	}
+	if len(s.Ports) > 0 {
+		printf(w, "\nPORT\tFOR\tON THE HOST\n")
+	}
+	for _, p := range s.Ports {
+		var addresses []string
+		for _, address := range p.Addresses {
+			addresses = append(addresses, address.String())
+		}
+		printf(w, "%d/%s\t%s\t%s\n", p.Port, p.Protocol, untrusted.Text(p.Owner), cmp.Or(strings.Join(addresses, ", "), p.Message()))
+	}
+	if len(s.Notes) > 0 {
+		printf(w, "\nNote: %s\n", strings.Join(s.Notes, "\nNote: "))
+	}
+}
+
+func (a *app) list() *cobra.Command {
+	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List your clusters", Args: cobra.NoArgs}
+	format := addFormat(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		home, err := state.FindHome(os.Getenv)
+		if err != nil {
+			return err
+		}
+		list, err := cluster.List(cmd.Context(), home)
+		if err != nil {
+			return err
+		}
+		if len(list) == 0 && !format.json {
+			a.progress.say("No clusters; kelp up creates one.")
+			return nil
+		}
+		return format.print(a.Out, list, func(w io.Writer) {
+			printf(w, "NAME\tSTATE\tAPI\n")
+			for _, s := range list {
+				printf(w, "%s\t%s\t%s\n", s.Name, s.State, cmp.Or(s.APIServer, "-"))
+				if s.State == cluster.Unknown {
+					a.progress.Note(strings.Join(s.Notes, "; "))
+				}
+			}
+		})
+	}
+	return cmd
+}
+
+func (a *app) logs() *cobra.Command {
+	var o cluster.LogOptions
+	cmd := &cobra.Command{
+		Use:   "logs [COMPONENT]",
+		Short: "Print the logs of a cluster's components",
+		Long: "Print the log of one component, or of all: " + strings.Join(cluster.Components, ", ") + `.
+etcd, the API server, the controller manager and the scheduler write to
+control-plane; the kubelet, kube-proxy and DNS write to node.`,
+		Args:      cobra.MaximumNArgs(1),
+		ValidArgs: cluster.Components,
+		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, args []string) error {
+			o.Components = cluster.Components
+			if len(args) == 1 {
+				name, err := cluster.FindLog(args[0])
+				if err != nil {
+					return usageError{err}
+				}
+				o.Components = []string{name}
+			}
+			return cluster.Logs(ctx, c, o, a.Out)
+		}),
+	}
+	cmd.Flags().BoolVarP(&o.Follow, "follow", "f", false, "keep printing new lines")
+	cmd.Flags().IntVar(&o.Tail, "tail", -1, "print only the last `N` lines of each log")
+	return cmd
+}

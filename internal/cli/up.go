@@ -1,0 +1,120 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"kelp/internal/cluster"
+	"kelp/internal/config"
+	"kelp/internal/kubeconfig"
+	"kelp/internal/state"
+	"kelp/internal/version"
+)
+
+type upFlags struct {
+	config, kubeconfig, publishAddress string
+	mounts                             []string
+	timeout                            time.Duration
+	foreground                         bool
+}
+
+func (a *app) up() *cobra.Command {
+	var f upFlags
+	cmd := &cobra.Command{
+		Use:   "up",
+		Short: "Start a cluster, creating it if needed",
+		Long: `Start a cluster, creating it if needed, and return once a pod can run in it.
+The context kelp-NAME is added to your kubeconfig and made the current one.
+
+A cluster remembers its settings. --config replaces all of them; --mount and
+--publish-address replace their own.`,
+		Example: `  kelp up
+  kelp up --name dev --mount ~/src:/src:ro --config kelp.yaml`,
+		Args: cobra.NoArgs,
+		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error { return a.runUp(ctx, c, f) }),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&f.config, "config", "", "read settings from this YAML `file`; - is standard input")
+	flags.StringVar(&f.kubeconfig, "kubeconfig", "", "add the context to this `file` (default $KUBECONFIG or ~/.kube/config)")
+	flags.StringArrayVar(&f.mounts, "mount", nil, "show a host path in the node, as `HOST[:NODE][:ro]`; may be repeated")
+	flags.StringVar(&f.publishAddress, "publish-address", "", "open Services and host ports on this `IP` of the host (default loopback)")
+	flags.DurationVar(&f.timeout, "timeout", 5*time.Minute, "give up, and stop the cluster, after this long; 0 waits for ever")
+	flags.BoolVar(&f.foreground, "foreground", false, "stay running, and stop the cluster on Ctrl-C or SIGTERM")
+	return cmd
+}
+
+func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
+	began := time.Now()
+	options, err := a.upOptions(c, f)
+	if err != nil {
+		return err
+	}
+	starting := ctx
+	if f.timeout > 0 {
+		var cancel context.CancelFunc
+		starting, cancel = context.WithTimeoutCause(ctx, f.timeout, fmt.Errorf("timed out after %s (--timeout)", f.timeout))
+		defer cancel()
+	}
+	started, err := cluster.Up(starting, c, options, a.progress)
+	if err != nil {
+		return err
+	}
+	if started.WasRunning {
+		a.progress.say(fmt.Sprintf("Cluster %q is already running; its context is %s.", c.Name, c.Context()))
+		return nil
+	}
+	a.progress.say(fmt.Sprintf("Cluster %q is up in %.1fs: Kubernetes %s, context %s.\nTry: %s",
+		c.Name, time.Since(began).Seconds(), version.Kubernetes, c.Context(), cluster.Command(c, "kubectl get nodes")))
+	if f.foreground {
+		return started.Hold(ctx, a.progress)
+	}
+	return nil
+}
+
+func (a *app) upOptions(c state.Cluster, f upFlags) (cluster.UpOptions, error) {
+	o := cluster.UpOptions{Foreground: f.foreground}
+	if f.timeout < 0 {
+		return o, usagef("--timeout: %s is negative", f.timeout)
+	}
+	home := os.Getenv("HOME")
+	// Only a relative path needs it.
+	dir, _ := os.Getwd()
+	for _, text := range f.mounts {
+		m, err := config.ParseMount(text)
+		if err == nil {
+			m = m.Resolve(dir, home)
+			err = m.Check()
+		}
+		if err != nil {
+			return o, usagef("--mount %s: %w", text, err)
+		}
+		o.Settings.Mounts = append(o.Settings.Mounts, m)
+	}
+	var err error
+	if f.publishAddress != "" {
+		if o.Settings.PublishAddress, err = netip.ParseAddr(f.publishAddress); err != nil {
+			return o, usagef("--publish-address: %q is not an IP address", f.publishAddress)
+		}
+	}
+	if f.config != "" {
+		var file config.Config
+		if f.config == "-" {
+			file, err = config.Read(a.In, "standard input", dir, home)
+		} else {
+			file, err = config.Load(f.config, home)
+		}
+		if err != nil {
+			return o, err
+		}
+		o.Settings.File = &file
+	}
+	o.Kubeconfig, err = filepath.Abs(cmp.Or(f.kubeconfig, kubeconfig.Default(os.Getenv("KUBECONFIG"), cmp.Or(home, string(c.Home)))))
+	return o, err
+}

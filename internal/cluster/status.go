@@ -1,0 +1,95 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"kelp/internal/config"
+	"kelp/internal/keeper"
+	"kelp/internal/lockfile"
+	"kelp/internal/net/ports"
+	"kelp/internal/state"
+	"kelp/internal/supervise"
+)
+
+// Unknown is the state of a cluster whose keeper cannot be asked.
+const Unknown keeper.State = "unknown"
+
+// Status is what kelp status and kelp list report.
+type Status struct {
+	Name           string             `json:"name"`
+	State          keeper.State       `json:"state"`
+	Created        time.Time          `json:"created,omitzero"`
+	Kubernetes     string             `json:"kubernetes,omitempty"`
+	APIServer      string             `json:"apiServer,omitempty"`
+	Context        string             `json:"context"`
+	Folder         string             `json:"folder"`
+	PodCIDRs       []string           `json:"podCIDRs,omitempty"`
+	ServiceCIDRs   []string           `json:"serviceCIDRs,omitempty"`
+	NetworkDriver  string             `json:"networkDriver,omitempty"`
+	Snapshotter    string             `json:"snapshotter,omitempty"`
+	SubordinateIDs uint32             `json:"subordinateIDs"`
+	Mounts         []config.Mount     `json:"mounts,omitempty"`
+	Components     []supervise.Status `json:"components,omitempty"`
+	Ports          []ports.Result     `json:"ports,omitempty"`
+	// Notes say what the host costs, or why the state is unknown.
+	Notes []string `json:"notes,omitempty"`
+}
+
+// Inspect returns the status of a cluster that exists.
+func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
+	s := Status{Name: c.Name, State: Unknown, Context: c.Context(), Folder: c.Dir()}
+	record, err := load(c)
+	if err != nil {
+		return s, err
+	}
+	s.Created, s.APIServer, s.Mounts = record.Created, record.Server(), record.Config.Mounts
+	s.Snapshotter, s.SubordinateIDs = record.Node.Snapshotter, record.Node.IDs.UIDs.Size()-1
+	for _, family := range record.Addresses.Families() {
+		s.PodCIDRs, s.ServiceCIDRs = append(s.PodCIDRs, family.Pods.String()), append(s.ServiceCIDRs, family.Services.String())
+	}
+
+	ctx, cancel := context.WithTimeoutCause(ctx, answerTime, errors.New("the cluster's keeper does not answer; kelp down ends it"))
+	defer cancel()
+	switch live, err := client(c).Status(ctx); {
+	case err == nil:
+		s.State, s.Kubernetes, s.Mounts = live.State, live.Kubernetes, live.Config.Mounts
+		s.NetworkDriver, s.Components, s.Ports, s.Notes = live.NetworkDriver, live.Components, live.Ports, live.Notes
+	case !errors.Is(err, keeper.ErrAbsent):
+		s.Notes = []string{err.Error()}
+	case !lockfile.Held(c.Node().Lock()):
+		s.State = keeper.Stopped
+	case elsewhere(c) != nil:
+		s.Notes = []string{elsewhere(c).Error()}
+	default:
+		s.State = keeper.Starting
+	}
+	return s, nil
+}
+
+// List returns the status of every cluster. One that cannot be read says why in
+// its notes.
+func List(ctx context.Context, home state.Home) ([]Status, error) {
+	clusters, err := home.Clusters()
+	list := []Status{}
+	for _, c := range clusters {
+		s, err := Inspect(ctx, c)
+		if err != nil {
+			s.Notes = []string{err.Error()}
+		}
+		list = append(list, s)
+	}
+	return list, err
+}
+
+func notRunning(c state.Cluster) error {
+	if _, err := load(c); err != nil {
+		return err
+	}
+	if lockfile.Held(c.Node().Lock()) && elsewhere(c) != nil {
+		return elsewhere(c)
+	}
+	return fmt.Errorf("cluster %q is not running; start it with %s", c.Name, Command(c, "up"))
+}

@@ -1,0 +1,196 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+	"time"
+
+	"kelp/internal/config"
+	"kelp/internal/host"
+	"kelp/internal/keeper"
+	"kelp/internal/kubeconfig"
+	"kelp/internal/lockfile"
+	"kelp/internal/state"
+	"kelp/internal/version"
+)
+
+// UpOptions are the choices of kelp up.
+type UpOptions struct {
+	Settings Settings
+	// Kubeconfig is the absolute path of the file that gets the cluster's context.
+	Kubeconfig string
+	// Foreground ties the cluster to this process, and needs it to be stopped.
+	Foreground bool
+}
+
+// Started is a cluster that is up.
+type Started struct {
+	// WasRunning is set if another command had started it.
+	WasRunning bool
+	cluster    state.Cluster
+	child      *keeper.Child
+}
+
+// Up returns once a pod can run in the cluster. If it fails, or ctx ends first,
+// it stops what it started and keeps all data.
+func Up(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (*Started, error) {
+	if host.IsRealRoot() {
+		return nil, errors.New(host.RootRefusal.String())
+	}
+	if err := kubeconfig.Check(o.Kubeconfig); err != nil {
+		return nil, err
+	}
+	for {
+		// A folder that this kelp cannot read is left untouched.
+		if _, err := c.Load(); err != nil {
+			return nil, err
+		}
+		lock, err := tryLock(c)
+		if err == nil {
+			return start(ctx, c, lock, o, p)
+		} else if !errors.Is(err, lockfile.ErrHeld) {
+			return nil, err
+		}
+		// Another command has the cluster. It may be starting it, or stopping it.
+		if err = join(ctx, c, o, p); err == nil {
+			return &Started{WasRunning: true}, nil
+		} else if !errors.Is(err, keeper.ErrAbsent) {
+			return nil, err
+		}
+		if err := pause(ctx, c); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func tryLock(c state.Cluster) (*os.File, error) {
+	for {
+		err := os.MkdirAll(string(c.Node()), 0o700)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return nil, fmt.Errorf("create the state folder: %w; set KELP_HOME to a folder of yours", err)
+		}
+		lock, err := lockfile.Try(c.Node().Lock(), lockfile.Exclusive)
+		if err == nil {
+			keeper.ClaimLock(lock)
+		}
+		// The folder may be deleted under us, but not again and again.
+		if _, statErr := os.Stat(string(c.Home)); !errors.Is(err, fs.ErrNotExist) || statErr != nil {
+			return lock, err
+		}
+	}
+}
+
+// pause waits a moment for the holder of the lock, whose keeper does not answer.
+func pause(ctx context.Context, c state.Cluster) error {
+	select {
+	case <-ctx.Done():
+		return fmt.Errorf("%w while another kelp command held %s", context.Cause(ctx), c.Node().Lock())
+	case <-time.After(lockfile.Retry):
+	}
+	if lockfile.Held(c.Node().Lock()) {
+		return elsewhere(c)
+	}
+	return nil
+}
+
+func start(ctx context.Context, c state.Cluster, lock *os.File, o UpOptions, p Progress) (*Started, error) {
+	child, err := launch(ctx, c, lock, o.Settings, p)
+	if err != nil && !c.Exists() {
+		_ = os.RemoveAll(c.Dir()) // It holds only the lock.
+	}
+	lock.Close()
+	if err != nil {
+		return nil, err
+	}
+	status, err := awaitChild(ctx, c, child, p)
+	if err == nil {
+		err = client(c).AddKubeconfig(ctx, o.Kubeconfig)
+	}
+	if err != nil {
+		child.Abort()
+		return nil, fmt.Errorf("%w\nThe cluster is stopped, with its data kept. For details: %s", err, Command(c, "logs"))
+	}
+	for _, note := range status.Notes {
+		p.Note(note)
+	}
+	if !o.Foreground {
+		child.Detach()
+	}
+	return &Started{cluster: c, child: child}, nil
+}
+
+// awaitChild follows a keeper that this process started until its cluster is up.
+func awaitChild(ctx context.Context, c state.Cluster, child *keeper.Child, p Progress) (keeper.Status, error) {
+	steps := newSteps(p)
+	for {
+		status, err := client(c).AwaitRunning(ctx, steps.show)
+		if !errors.Is(err, keeper.ErrAbsent) {
+			return status, steps.explain(err)
+		}
+		// It does not listen yet, or no longer.
+		select {
+		case <-child.Done():
+			if child.Err() == nil {
+				return status, errors.New("another command stopped the cluster as it started")
+			}
+			return status, child.Err()
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+}
+
+// join waits for a cluster that another command runs, and says how its settings
+// differ from those asked for.
+func join(ctx context.Context, c state.Cluster, o UpOptions, p Progress) error {
+	steps := newSteps(p)
+	status, err := client(c).AwaitRunning(ctx, func(s keeper.Status) {
+		if s.State == keeper.Starting || s.State == keeper.Degraded {
+			steps.show(s)
+		}
+	})
+	if err != nil {
+		return steps.explain(err)
+	}
+	steps.finish()
+	if o.Foreground {
+		return fmt.Errorf("cluster %q is already running, so it cannot run in the foreground; run %s first", c.Name, Command(c, "down"))
+	}
+	record, err := load(c)
+	if err != nil {
+		return err
+	}
+	wanted, err := o.Settings.apply(c, status.Config)
+	if err != nil {
+		return err
+	}
+	if err := checkFixed(c, record.Addresses, wanted.Network); err != nil {
+		return err
+	}
+	restart := fmt.Sprintf("run %s, then this command again", Command(c, "down"))
+	if changed := config.Changed(status.Config, wanted); len(changed) > 0 {
+		p.Note(fmt.Sprintf("these changed settings need a restart and are not in force: %s; %s", strings.Join(changed, ", "), restart))
+	}
+	if status.Version != version.Kelp {
+		p.Note(fmt.Sprintf("the cluster runs kelp %s, and this is %s; to switch, %s", status.Version, version.Kelp, restart))
+	}
+	return client(c).AddKubeconfig(ctx, o.Kubeconfig)
+}
+
+// Hold waits for the end of a cluster in the foreground, and stops it when ctx ends.
+func (s *Started) Hold(ctx context.Context, p Progress) error {
+	select {
+	case <-s.child.Done():
+	case <-ctx.Done():
+		done := p.Step("Stopping the cluster")
+		if client(s.cluster).Stop(context.WithoutCancel(ctx)) != nil {
+			s.child.Abort()
+		}
+		<-s.child.Done()
+		done()
+	}
+	return s.child.Err()
+}

@@ -1,0 +1,188 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Level says whether a check stands in the way of a cluster.
+type Level string
+
+// The levels of a check.
+const (
+	OK Level = "ok"
+	// Warning means that a cluster runs, at a cost.
+	Warning Level = "warning"
+	Failed  Level = "failed"
+)
+
+// Check is one finding about the host.
+type Check struct {
+	Name   string `json:"name"`
+	Level  Level  `json:"level"`
+	Detail string `json:"detail"`
+	Remedy string `json:"remedy,omitempty"`
+}
+
+func (c Check) String() string {
+	if c.Remedy == "" {
+		return c.Detail
+	}
+	return c.Detail + "; " + c.Remedy
+}
+
+// Refusal joins the checks that failed; it is nil if a cluster can run.
+func Refusal(checks []Check) error {
+	var errs []error
+	for _, c := range checks {
+		if c.Level == Failed {
+			errs = append(errs, errors.New(c.String()))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// Warnings lists what running on this host costs.
+func Warnings(checks []Check) []string {
+	var warnings []string
+	for _, c := range checks {
+		if c.Level == Warning {
+			warnings = append(warnings, c.String())
+		}
+	}
+	return warnings
+}
+
+// Snapshotter is the best way to store image layers here.
+func (c Capabilities) Snapshotter() string {
+	if c.Inside.Overlay.OK() {
+		return "overlayfs"
+	}
+	return "native"
+}
+
+// RootRefusal is the check that fails for the host's real root.
+var RootRefusal = Check{"user", Failed,
+	"kelp does not run as root: the node's root would be the host's root, and an escape from a pod would own the host",
+	"run it as an ordinary user"}
+
+// Checks judges the capabilities. What a failure kept from being tried is left out.
+func (c Capabilities) Checks() []Check {
+	if c.RealRoot {
+		return []Check{RootRefusal}
+	}
+	checks := []Check{{"user", OK, fmt.Sprintf("%s (UID %d) on Linux %s", c.User, c.User.UID, c.Kernel), ""}, c.checkNamespaces()}
+	if !c.Namespaces.OK() {
+		return checks
+	}
+	checks = append(checks, c.checkIDs(), c.checkFolder())
+	if c.Writable.OK() {
+		checks = append(checks, c.checkMounts(), c.checkOverlay(), c.checkSpace())
+	}
+	checks = append(checks, c.checkNetwork())
+	for _, note := range c.NetworkNotes {
+		checks = append(checks, Check{"network", Warning, note, ""})
+	}
+	return append(checks, c.checkCgroups(), c.checkOpenFiles())
+}
+
+func (c Capabilities) switchRemedy(otherwise string) string {
+	if s := c.NamespaceSwitch; s.Name != "" {
+		return fmt.Sprintf("ask the admin for: sysctl -w %s=%s", s.Name, s.Wanted)
+	}
+	return otherwise
+}
+
+func (c Capabilities) checkNamespaces() Check {
+	const name = "namespaces"
+	if !c.Namespaces.OK() {
+		return Check{name, Failed, "cannot create user, mount, PID and network namespaces: " + string(c.Namespaces),
+			c.switchRemedy("in a container, ask for a seccomp profile that allows them; otherwise ask the admin to raise the sysctls user.max_*_namespaces")}
+	}
+	return Check{name, OK, "user, mount, PID and network namespaces can be created", ""}
+}
+
+func (c Capabilities) checkMounts() Check {
+	const name = "mounts"
+	if !c.Inside.Mounts.OK() {
+		return Check{name, Failed, "cannot build the node's root: " + string(c.Inside.Mounts),
+			c.switchRemedy("in a container, ask for /proc and /sys with no part masked")}
+	}
+	return Check{name, OK, "tmpfs, proc, sysfs and cgroup2 can be mounted", ""}
+}
+
+// usualIDs is how many IDs images expect, nobody (65534) included.
+const usualIDs = 65536
+
+func (c Capabilities) checkIDs() Check {
+	const name = "subordinate IDs"
+	grant := fmt.Sprintf("ask the admin for a line such as %s:100000:65536, with a range that is free, in both /etc/subuid and /etc/subgid", c.User)
+	size := min(c.IDs.UIDs.Size(), c.IDs.GIDs.Size()) - 1
+	switch {
+	case !c.MapIDs.OK():
+		return Check{name, Failed, string(c.MapIDs), "ask the admin to install newuidmap and newgidmap (the package uidmap, or shadow-utils) with their set-ID bits"}
+	case c.IDs.Single():
+		return Check{name, Failed, fmt.Sprintf("%s has no subordinate IDs", c.User), grant}
+	case size < usualIDs-1:
+		return Check{name, Warning, fmt.Sprintf("only %d subordinate IDs: images and pods that use a higher ID will fail", size), grant}
+	}
+	return Check{name, OK, fmt.Sprintf("%d UIDs and %d GIDs", c.IDs.UIDs.Size()-1, c.IDs.GIDs.Size()-1), ""}
+}
+
+const elsewhere = "set KELP_HOME to a folder of yours on a local disk"
+
+func (c Capabilities) checkFolder() Check {
+	const name = "state folder"
+	switch {
+	case !c.Writable.OK():
+		return Check{name, Failed, fmt.Sprintf("cannot write to %s: %s", c.Folder, c.Writable), elsewhere}
+	case !c.Inside.Exec.OK():
+		return Check{name, Failed, fmt.Sprintf("%s is mounted noexec or forbids programs: %s", c.Folder, c.Inside.Exec), elsewhere}
+	case !c.IDs.Single() && !c.Inside.Chown.OK():
+		return Check{name, Failed, fmt.Sprintf("%s cannot hold files of subordinate IDs: %s", c.Folder, c.Inside.Chown), elsewhere}
+	}
+	return Check{name, OK, c.Folder, ""}
+}
+
+func (c Capabilities) checkOverlay() Check {
+	const name = "image layers"
+	if !c.Inside.Overlay.OK() {
+		return Check{name, Warning,
+			fmt.Sprintf("no overlays in %s (%s), so each container copies its whole image, which costs time and space", c.Folder, c.Inside.Overlay),
+			elsewhere + ", on Linux 5.11 or later"}
+	}
+	return Check{name, OK, "overlayfs", ""}
+}
+
+func (c Capabilities) checkSpace() Check {
+	const name, needed = "disk space", 1 << 30
+	free := fmt.Sprintf("%.1f GiB free in %s", float64(c.FreeBytes)/(1<<30), c.Folder)
+	if c.FreeBytes < needed {
+		return Check{name, Warning, "only " + free + ": below 256 MiB the node evicts pods and removes unused images", "free some space, or " + elsewhere}
+	}
+	return Check{name, OK, free, ""}
+}
+
+func (c Capabilities) checkNetwork() Check {
+	const name = "network"
+	switch {
+	case c.Inside.NetworkFallback:
+		return Check{name, Warning, string(c.Inside.Network), ""}
+	case !c.Inside.Network.OK():
+		return Check{name, Failed, string(c.Inside.Network), c.switchRemedy("")}
+	}
+	return Check{name, OK, "veth, nftables and tproxy work", ""}
+}
+
+func (c Capabilities) checkCgroups() Check {
+	return Check{"cgroups", Warning, "pods run without cgroups: their CPU, memory and PID limits are not enforced", ""}
+}
+
+func (c Capabilities) checkOpenFiles() Check {
+	const name, needed = "open files", 4096
+	if c.OpenFiles < needed {
+		return Check{name, Warning, fmt.Sprintf("a process may open only %d files, which limits pods and connections", c.OpenFiles),
+			"ask the admin for a higher nofile limit in /etc/security/limits.conf"}
+	}
+	return Check{name, OK, fmt.Sprintf("%d for each process", c.OpenFiles), ""}
+}

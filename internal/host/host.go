@@ -1,0 +1,155 @@
+// Package host finds out what this machine lets the user do. Probe tries each
+// thing once and yields a plain value; doctor, status and up all decide from
+// that value, so they cannot disagree.
+package host
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/user"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/net/uplink"
+	"kelp/internal/userns"
+)
+
+// Capabilities is what the host offers.
+type Capabilities struct {
+	User User
+	// RealRoot is set for the root of the host itself, not of a user namespace.
+	RealRoot bool
+	Kernel   string
+	// IDs are the IDs that a namespace of this user can hold.
+	IDs userns.IDs
+	// MapIDs is the trial of the subordinate IDs that are granted, if any are.
+	MapIDs Trial
+	// Namespaces is the trial of user, mount, PID and network namespaces.
+	// Without them, Inside was not tried.
+	Namespaces Trial
+	// NamespaceSwitch is the setting that forbids them, if one is found.
+	NamespaceSwitch Switch
+	// Folder is the state folder, and Writable the trial of making files there.
+	Folder    string
+	Writable  Trial
+	FreeBytes uint64
+	Inside    Inside
+	OpenFiles uint64
+	// NetworkNotes say what the host's network settings cost.
+	NetworkNotes []string
+}
+
+// Trial is the result of trying something: empty, or why it failed.
+type Trial string
+
+// OK reports whether the trial succeeded.
+func (t Trial) OK() bool { return t == "" }
+
+func trial(err error) Trial {
+	if err == nil {
+		return ""
+	}
+	return Trial(err.Error())
+}
+
+// Switch is a sysctl, and the value that kelp needs.
+type Switch struct{ Name, Wanted string }
+
+// Probe examines the host. Its trials use a folder below temp, which is on the
+// file system of the state folder.
+func Probe(ctx context.Context, temp string) Capabilities {
+	c := Capabilities{User: currentUser(ctx), RealRoot: IsRealRoot(), Folder: filepath.Dir(temp)}
+	var name unix.Utsname
+	if unix.Uname(&name) == nil {
+		c.Kernel = unix.ByteSliceToString(name.Release[:])
+	}
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil {
+		c.OpenFiles = limit.Max
+	}
+	c.IDs, c.NetworkNotes = grantedIDs(ctx, c.User), uplink.HostNotes()
+	if c.RealRoot {
+		return c
+	}
+
+	err := os.MkdirAll(temp, 0o700)
+	var dir string
+	if err == nil {
+		dir, err = os.MkdirTemp(temp, "trial-")
+	}
+	if c.Writable = trial(err); err == nil {
+		defer func() { _ = os.RemoveAll(dir) }()
+		var disk unix.Statfs_t
+		if unix.Statfs(dir, &disk) == nil {
+			c.FreeBytes = disk.Bavail * uint64(disk.Frsize)
+		}
+	}
+
+	c.Inside, err = tryInside(c.IDs, dir)
+	if errors.Is(err, userns.ErrHelper) {
+		c.MapIDs, c.IDs = trial(err), userns.IDs{UIDs: c.IDs.UIDs[:1], GIDs: c.IDs.GIDs[:1]}
+		c.Inside, err = tryInside(c.IDs, dir)
+	}
+	if c.Namespaces = trial(err); err != nil || !c.Inside.Mounts.OK() {
+		c.NamespaceSwitch = findSwitch()
+	}
+	return c
+}
+
+// IsRealRoot reports whether this process is the root of the host itself.
+func IsRealRoot() bool {
+	if os.Geteuid() != 0 {
+		return false
+	}
+	text, err := os.ReadFile("/proc/self/uid_map")
+	fields := strings.Fields(string(text))
+	return err != nil || (len(fields) == 3 && fields[1] == "0" && fields[2] == "4294967295")
+}
+
+const apparmorSwitch = "kernel.apparmor_restrict_unprivileged_userns"
+
+func findSwitch() Switch {
+	for _, s := range []struct{ name, off, wanted string }{
+		{"user.max_user_namespaces", "0", "15000"},
+		{"user.max_net_namespaces", "0", "15000"},
+		{"user.max_mnt_namespaces", "0", "15000"},
+		{"user.max_pid_namespaces", "0", "15000"},
+		{"kernel.unprivileged_userns_clone", "0", "1"},
+		{apparmorSwitch, "1", "0"},
+	} {
+		value, err := os.ReadFile("/proc/sys/" + strings.ReplaceAll(s.name, ".", "/"))
+		if err == nil && strings.TrimSpace(string(value)) == s.off {
+			return Switch{s.name, s.wanted}
+		}
+	}
+	return Switch{}
+}
+
+// User is who runs kelp.
+type User struct {
+	UID, GID uint32
+	// Name is empty for a user whom no database knows.
+	Name string
+}
+
+// String is the user as /etc/subuid may name them.
+func (u User) String() string { return cmp.Or(u.Name, fmt.Sprint(u.UID)) }
+
+func currentUser(ctx context.Context) User {
+	u := User{UID: uint32(os.Getuid()), GID: uint32(os.Getgid())}
+	id := strconv.Itoa(os.Getuid())
+	if entry, err := user.LookupId(id); err == nil {
+		u.Name = entry.Username
+	} else if line, err := exec.CommandContext(ctx, "getent", "passwd", id).Output(); err == nil {
+		// A static program cannot ask LDAP, but the host's own can.
+		u.Name, _, _ = strings.Cut(string(line), ":")
+	}
+	return u
+}

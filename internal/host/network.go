@@ -1,0 +1,81 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Ranges lists the address ranges that mean something to the host: its routes,
+// in every table, and its name servers.
+func Ranges() ([]netip.Prefix, error) {
+	routes, err := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return nil, fmt.Errorf("list the host's routes: %w", err)
+	}
+	var ranges []netip.Prefix
+	add := func(ip net.IP, bits int) {
+		if addr, ok := netip.AddrFromSlice(ip); ok {
+			addr = addr.Unmap()
+			ranges = append(ranges, netip.PrefixFrom(addr, min(bits, addr.BitLen())))
+		}
+	}
+	for _, route := range routes {
+		add(route.Gw, 128)
+		if route.Dst == nil {
+			continue
+		}
+		// A VPN's 0.0.0.0/1 is a default route in all but name.
+		if bits, _ := route.Dst.Mask.Size(); bits >= 8 {
+			add(route.Dst.IP, bits)
+		}
+	}
+	for _, server := range resolverSetting("nameserver") {
+		add(net.ParseIP(server[0]), 128)
+	}
+	slices.SortFunc(ranges, netip.Prefix.Compare)
+	return slices.Compact(ranges), nil
+}
+
+// SearchDomains returns the domains in which the host looks up short names.
+func SearchDomains() []string {
+	lines := resolverSetting("search", "domain")
+	if len(lines) == 0 {
+		return nil
+	}
+	return slices.DeleteFunc(lines[len(lines)-1], func(domain string) bool { return domain == "." })
+}
+
+// resolverSetting returns the values of each line of resolv.conf that starts
+// with one of the keys.
+func resolverSetting(keys ...string) [][]string {
+	text, _ := os.ReadFile("/etc/resolv.conf")
+	var lines [][]string
+	for line := range strings.Lines(string(text)) {
+		line, _, _ = strings.Cut(line, "#")
+		if f := strings.Fields(line); len(f) > 1 && slices.Contains(keys, f[0]) {
+			lines = append(lines, f[1:])
+		}
+	}
+	return lines
+}
+
+// CABundle returns the authorities that the host trusts, or nil.
+func CABundle() []byte {
+	for _, path := range []string{
+		os.Getenv("SSL_CERT_FILE"),
+		"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem",
+	} {
+		if bundle, err := os.ReadFile(path); err == nil {
+			return bundle
+		}
+	}
+	return nil
+}

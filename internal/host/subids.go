@@ -1,0 +1,76 @@
+package host
+
+import (
+	"context"
+	"math"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+
+	"kelp/internal/userns"
+)
+
+// maxRanges keeps a map within the one page that the kernel reads.
+const maxRanges = 100
+
+// grantedIDs returns the user's own IDs and the subordinate ones. A grant of
+// only UIDs or only GIDs is of no use.
+func grantedIDs(ctx context.Context, u User) userns.IDs {
+	uids, gids := granted(ctx, u, "/etc/subuid"), granted(ctx, u, "/etc/subgid", "-g")
+	if len(uids) == 0 || len(gids) == 0 {
+		uids, gids = nil, nil
+	}
+	return userns.IDs{UIDs: newMap(u.UID, uids), GIDs: newMap(u.GID, gids)}
+}
+
+func granted(ctx context.Context, u User, file string, getsubidsFlags ...string) []userns.Range {
+	text, _ := os.ReadFile(file)
+	if ranges := parseSubIDs(string(text), u); len(ranges) > 0 {
+		return ranges
+	}
+	// The grant may be in a directory service.
+	out, _ := exec.CommandContext(ctx, "getsubids", append(getsubidsFlags, u.String())...).Output()
+	var ranges []userns.Range
+	for line := range strings.Lines(string(out)) {
+		if f := strings.Fields(line); len(f) == 4 {
+			ranges = appendRange(ranges, f[2], f[3])
+		}
+	}
+	return ranges
+}
+
+// parseSubIDs returns the user's ranges in the text of /etc/subuid or subgid.
+func parseSubIDs(text string, u User) []userns.Range {
+	var ranges []userns.Range
+	for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
+		f := strings.Split(strings.TrimSpace(line), ":")
+		if len(f) == 3 && (f[0] == u.String() || f[0] == strconv.FormatUint(uint64(u.UID), 10)) {
+			ranges = appendRange(ranges, f[1], f[2])
+		}
+	}
+	return ranges
+}
+
+// appendRange skips what is not a range, as the host's own tools do.
+func appendRange(ranges []userns.Range, startText, countText string) []userns.Range {
+	start, err1 := strconv.ParseUint(startText, 10, 32)
+	count, err2 := strconv.ParseUint(countText, 10, 32)
+	if err1 != nil || err2 != nil || count == 0 || start+count > math.MaxUint32 {
+		return ranges
+	}
+	return append(ranges, userns.Range{Start: uint32(start), Count: uint32(count)})
+}
+
+// newMap puts own first, and drops every ID that would be there twice. It drops
+// the host's root too, which must never be in the node.
+func newMap(own uint32, ranges []userns.Range) userns.Map {
+	m := userns.Map{{Start: own, Count: 1}}
+	for _, r := range ranges {
+		m = append(m, userns.Map{r}.Without(m).Without(userns.Map{{Start: 0, Count: 1}})...)
+	}
+	return m[:min(len(m), maxRanges)]
+}
+
+// GrantedIDs returns the IDs that the user holds now, without trying them.
+func GrantedIDs(ctx context.Context) userns.IDs { return grantedIDs(ctx, currentUser(ctx)) }

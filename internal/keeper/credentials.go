@@ -1,0 +1,106 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"kelp/internal/atomicfile"
+	"kelp/internal/kubeconfig"
+	"kelp/internal/pki"
+)
+
+// renewEvery is how often certificates are checked. The clock behind it stands
+// still while the host sleeps, so it is short beside their life.
+const renewEvery = 10 * time.Minute
+
+// admin is the administrator's current kubeconfig entry. Its lock orders the
+// edits of kubeconfigs.
+type admin struct {
+	sync.Mutex
+	entry kubeconfig.Entry
+}
+
+func (k *keeper) keepRenewing(ctx context.Context) {
+	tick := time.NewTicker(renewEvery)
+	defer tick.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick.C:
+			if err := k.renew(ctx); err != nil {
+				k.log.Print(err)
+			}
+		}
+	}
+}
+
+// renew issues the certificates that are due, and brings the kubeconfigs that
+// have the cluster up to date.
+func (k *keeper) renew(ctx context.Context) error {
+	k.admin.Lock()
+	defer k.admin.Unlock()
+	cluster := k.launch.Cluster
+	data, err := os.OpenRoot(cluster.Node().Data())
+	if err != nil {
+		return err
+	}
+	defer data.Close()
+	credentials, err := pki.Ensure(data, &k.launch.Plan, time.Now())
+	if err != nil {
+		return fmt.Errorf("issue certificates: %w", err)
+	}
+	if slices.Equal(credentials.Cert, k.admin.entry.Cert) && slices.Equal(credentials.CA, k.admin.entry.CA) {
+		return nil
+	}
+	k.mu.Lock()
+	record := k.launch.Record
+	k.mu.Unlock()
+	entry := kubeconfig.Entry{Name: cluster.Context(), Server: record.Server(), CA: credentials.CA, Cert: credentials.Cert, Key: credentials.Key}
+	own, err := entry.Render()
+	if err == nil {
+		err = atomicfile.Write(cluster.Kubeconfig(), own, 0o600)
+	}
+	if err != nil {
+		return fmt.Errorf("write %s: %w", cluster.Kubeconfig(), err)
+	}
+	k.admin.entry = entry
+	for _, path := range record.Kubeconfigs {
+		// A file of the user's that is broken must not stop the cluster.
+		if err := kubeconfig.Refresh(ctx, path, entry); err != nil {
+			k.log.Print(err)
+		}
+	}
+	return nil
+}
+
+func (k *keeper) addKubeconfig(ctx context.Context, path string) error {
+	k.admin.Lock()
+	defer k.admin.Unlock()
+	if k.admin.entry.Name == "" {
+		return errors.New("the cluster is still starting")
+	}
+	// Recorded first, so that kelp delete finds the entry whatever happens next.
+	if err := k.recordKubeconfig(path, k.admin.entry.CA); err != nil {
+		return err
+	}
+	return kubeconfig.Add(ctx, path, k.admin.entry)
+}
+
+func (k *keeper) recordKubeconfig(path string, ca []byte) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	record := &k.launch.Record
+	if slices.Contains(record.Kubeconfigs, path) && slices.Equal(record.CA, ca) {
+		return nil
+	}
+	if record.CA = ca; !slices.Contains(record.Kubeconfigs, path) {
+		record.Kubeconfigs = append(record.Kubeconfigs, path)
+	}
+	return k.launch.Cluster.Save(record)
+}

@@ -1,0 +1,148 @@
+package keeper
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"kelp/internal/config"
+	"kelp/internal/net/ports"
+	"kelp/internal/supervise"
+	"kelp/internal/version"
+)
+
+// The processes outside the node's supervisor. Each has a log of its name.
+const (
+	Keeper = "keeper"
+	Agent  = "agent"
+	Init   = "init"
+)
+
+// State is where a cluster is in its life.
+type State string
+
+// The states of a cluster.
+const (
+	Starting State = "starting"
+	Running  State = "running"
+	// Degraded means that a component is being restarted.
+	Degraded State = "degraded"
+	Stopping State = "stopping"
+	Stopped  State = "stopped"
+)
+
+// Status is a keeper's view of its node.
+type Status struct {
+	State State `json:"state"`
+	// Version is that of the kelp that runs it.
+	Version       string             `json:"version"`
+	Kubernetes    string             `json:"kubernetes"`
+	Config        config.Config      `json:"config"`
+	Components    []supervise.Status `json:"components"`
+	NetworkDriver string             `json:"networkDriver"`
+	Ports         []ports.Result     `json:"ports"`
+	Notes         []string           `json:"notes"`
+}
+
+// update changes what the status is made of, and wakes its watchers.
+func (k *keeper) update(change func()) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	change()
+	if !k.wasUp && k.allRunning() {
+		k.wasUp = true
+		k.log.Print("the cluster is up")
+		// Settings are remembered only now, so that bad ones do not stick.
+		k.launch.Record.Config = k.launch.Plan.Config
+		if err := k.launch.Cluster.Save(&k.launch.Record); err != nil {
+			k.end(err)
+			k.stopping = true
+		}
+	}
+	close(k.changed)
+	k.changed = make(chan struct{})
+}
+
+func (k *keeper) allRunning() bool {
+	return len(k.outside) > 0 && len(k.inside) > 0 &&
+		!slices.ContainsFunc(slices.Concat(k.outside, k.inside), func(s supervise.Status) bool { return s.State != supervise.Running })
+}
+
+// snapshot returns the status, and a channel that is closed when it changes.
+// The PIDs of the node's components are the node's own.
+func (k *keeper) snapshot() (Status, <-chan struct{}) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	s := Status{
+		Version: version.Kelp, Kubernetes: version.Kubernetes,
+		Config: k.launch.Plan.Config, Notes: k.launch.Notes,
+		Components: slices.Concat([]supervise.Status{{Name: Keeper, State: supervise.Running, PID: os.Getpid()}}, k.outside),
+	}
+	if k.box != nil {
+		s.Components = slices.Concat(s.Components, []supervise.Status{{Name: Init, State: supervise.Running, PID: k.box.PID()}}, k.inside)
+	}
+	if k.link != nil {
+		s.NetworkDriver, s.Notes = k.link.Driver(), slices.Concat(s.Notes, k.link.Notes())
+	}
+	switch {
+	case k.stopping:
+		s.State = Stopping
+	case !k.wasUp:
+		s.State = Starting
+	case k.allRunning():
+		s.State = Running
+	default:
+		s.State = Degraded
+	}
+	return s, k.changed
+}
+
+// fullStatus adds what costs time to find out.
+func (k *keeper) fullStatus() Status {
+	s, _ := k.snapshot()
+	if i := slices.IndexFunc(s.Components, func(c supervise.Status) bool { return c.Name == Init }); i >= 0 {
+		onHost := childPIDs(s.Components[i].PID)
+		for i++; i < len(s.Components); i++ {
+			s.Components[i].PID = onHost[s.Components[i].PID]
+		}
+	}
+	k.mu.Lock()
+	link := k.link
+	k.mu.Unlock()
+	if link != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+		defer cancel()
+		if network, err := link.Status(ctx); err == nil {
+			s.Ports = network.Ports
+		} else {
+			s.Notes = append(s.Notes, fmt.Sprintf("the published ports are unknown: %v", err))
+		}
+	}
+	return s
+}
+
+// childPIDs maps the PIDs of init's children in the node to those on the host.
+func childPIDs(init int) map[int]int {
+	pids := map[int]int{}
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil {
+			continue
+		}
+		status, _ := os.ReadFile("/proc/" + entry.Name() + "/status")
+		if !strings.Contains(string(status), fmt.Sprintf("\nPPid:\t%d\n", init)) {
+			continue
+		}
+		_, rest, _ := strings.Cut(string(status), "\nNSpid:")
+		var outer, inner int
+		if _, err := fmt.Sscan(rest, &outer, &inner); err == nil {
+			pids[inner] = pid
+		}
+	}
+	return pids
+}

@@ -1,0 +1,68 @@
+// Package client connects the node's components to the API server, each under
+// its own identity.
+package client
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+	"k8s.io/klog/v2"
+
+	"kelp/internal/layout"
+)
+
+// WriteKubeconfigs writes layout.Kubeconfig for each identity. They name the
+// certificate's file, which client-go reads again when it is renewed.
+func WriteKubeconfigs(ids ...layout.Identity) error {
+	for _, id := range ids {
+		if err := clientcmd.WriteToFile(kubeconfig(id), layout.Kubeconfig(id)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func kubeconfig(id layout.Identity) clientcmdapi.Config {
+	const name = "kelp"
+	return clientcmdapi.Config{
+		Clusters:       map[string]*clientcmdapi.Cluster{name: {Server: fmt.Sprintf("https://127.0.0.1:%d", layout.APIPort), CertificateAuthority: layout.CACert}},
+		AuthInfos:      map[string]*clientcmdapi.AuthInfo{name: {ClientCertificate: id.File(), ClientKey: id.File()}},
+		Contexts:       map[string]*clientcmdapi.Context{name: {Cluster: name, AuthInfo: name}},
+		CurrentContext: name,
+	}
+}
+
+// New returns a client that acts as id.
+func New(id layout.Identity) (*kubernetes.Clientset, error) {
+	config, err := clientcmd.NewDefaultClientConfig(kubeconfig(id), nil).ClientConfig()
+	if err != nil {
+		return nil, err
+	}
+	config.ContentType = runtime.ContentTypeProtobuf
+	config.QPS, config.Burst = 200, 400
+	config.UserAgent = "kelp-" + string(id)
+	return kubernetes.NewForConfig(config)
+}
+
+// Await returns once check succeeds. It is for the start of a component, where
+// there is nothing yet to watch; a long wait is logged with its cause.
+func Await(ctx context.Context, what string, check func(context.Context) error) error {
+	const interval, reportEvery = 25 * time.Millisecond, 5 * time.Second
+	reported := time.Now()
+	return wait.PollUntilContextCancel(ctx, interval, true, func(ctx context.Context) (bool, error) {
+		ctx, cancel := context.WithTimeout(ctx, 2*reportEvery)
+		defer cancel()
+		err := check(ctx)
+		if err != nil && time.Since(reported) > reportEvery {
+			klog.InfoS("Still waiting", "for", what, "cause", err)
+			reported = time.Now()
+		}
+		return err == nil, nil
+	})
+}

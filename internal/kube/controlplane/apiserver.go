@@ -1,0 +1,124 @@
+package controlplane
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	"k8s.io/client-go/rest"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	"k8s.io/kubernetes/cmd/kube-apiserver/app"
+	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
+
+	"kelp/internal/config"
+	"kelp/internal/kube/upstream"
+	"kelp/internal/layout"
+	"kelp/internal/net/addrs"
+	"kelp/internal/pki"
+	"kelp/internal/plan"
+)
+
+const encryptionConfig = layout.Run + "/encryption.json"
+
+func apiServerFlags(n *plan.Node) config.Flags {
+	flags := config.Flags{
+		"etcd-servers":             etcdClients.String(),
+		"advertise-address":        n.IP().String(),
+		"secure-port":              strconv.Itoa(layout.APIPort),
+		"service-cluster-ip-range": joinRanges(n, func(f addrs.Family) netip.Prefix { return f.Services }),
+		"allow-privileged":         "true",
+
+		"authorization-mode":          "Node,RBAC",
+		"enable-bootstrap-token-auth": "true",
+		"encryption-provider-config":  encryptionConfig,
+
+		"client-ca-file":                layout.CACert,
+		"tls-cert-file":                 layout.APIServer.File(),
+		"tls-private-key-file":          layout.APIServer.File(),
+		"kubelet-certificate-authority": layout.CACert,
+		"kubelet-client-certificate":    layout.KubeletClient.File(),
+		"kubelet-client-key":            layout.KubeletClient.File(),
+		// A node's name is in no DNS.
+		"kubelet-preferred-address-types": "InternalIP",
+
+		"service-account-issuer":           "https://kubernetes.default.svc." + layout.ClusterDomain,
+		"service-account-key-file":         layout.ServiceAccountKey,
+		"service-account-signing-key-file": layout.ServiceAccountKey,
+
+		"requestheader-client-ca-file":       layout.FrontProxyCACert,
+		"requestheader-allowed-names":        pki.FrontProxyUser,
+		"requestheader-username-headers":     "X-Remote-User",
+		"requestheader-group-headers":        "X-Remote-Group",
+		"requestheader-extra-headers-prefix": "X-Remote-Extra-",
+		"proxy-client-cert-file":             layout.FrontProxyClient.File(),
+		"proxy-client-key-file":              layout.FrontProxyClient.File(),
+	}.With(n.Config.APIServer.Flags)
+	// A user who adds a plugin does not mean to drop this one.
+	const plugins = "enable-admission-plugins"
+	flags[plugins] = strings.TrimSuffix("NodeRestriction,"+flags[plugins], ",")
+	return flags
+}
+
+func joinRanges(n *plan.Node, pick func(addrs.Family) netip.Prefix) string {
+	var ranges []string
+	for _, family := range n.Addresses.Families() {
+		ranges = append(ranges, pick(family).String())
+	}
+	return strings.Join(ranges, ",")
+}
+
+func newAPIServer(n *plan.Node) (run func(context.Context) error, err error) {
+	if err := writeEncryptionConfig(); err != nil {
+		return nil, err
+	}
+	o := options.NewServerRunOptions()
+	if err := upstream.SetFlags(upstream.FlagSet(o.Flags()), "apiServer", apiServerFlags(n)); err != nil {
+		return nil, err
+	}
+	globals := o.GenericServerRunOptions.ComponentGlobalsRegistry
+	if err := errors.Join(globals.Set(), logsapi.ValidateAndApply(o.Logs, utilfeature.DefaultFeatureGate)); err != nil {
+		return nil, fmt.Errorf("apiServer.flags: %w", err)
+	}
+	// The components would log the warnings that they send each other.
+	rest.SetDefaultWarningHandler(rest.NoWarnings{})
+	return func(ctx context.Context) error {
+		completed, err := o.Complete(ctx)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(completed.Validate()...); err != nil {
+			return err
+		}
+		utilfeature.DefaultMutableFeatureGate.AddMetrics()
+		globals.AddMetrics()
+		return app.Run(ctx, completed)
+	}, nil
+}
+
+func writeEncryptionConfig() error {
+	key, err := os.ReadFile(layout.EncryptionKey)
+	if err != nil {
+		return err
+	}
+	data, err := json.Marshal(apiserverv1.EncryptionConfiguration{
+		TypeMeta: metav1.TypeMeta{APIVersion: apiserverv1.SchemeGroupVersion.String(), Kind: "EncryptionConfiguration"},
+		Resources: []apiserverv1.ResourceConfiguration{{
+			Resources: []string{"secrets"},
+			Providers: []apiserverv1.ProviderConfiguration{{
+				Secretbox: &apiserverv1.SecretboxConfiguration{Keys: []apiserverv1.Key{{Name: "1", Secret: strings.TrimSpace(string(key))}}},
+			}},
+		}},
+	})
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(encryptionConfig, data, 0o600)
+}

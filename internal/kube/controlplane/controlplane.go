@@ -1,0 +1,77 @@
+// Package controlplane runs etcd, the API server, the controller manager and
+// the scheduler in one process, and sets up what every kelp cluster has.
+package controlplane
+
+import (
+	"context"
+	"fmt"
+
+	"kelp/internal/addon"
+	"kelp/internal/kube/client"
+	"kelp/internal/kube/upstream"
+	"kelp/internal/layout"
+	"kelp/internal/plan"
+)
+
+// Run runs the control plane until ctx ends. It calls notify once the API
+// serves and the node may start.
+func Run(ctx context.Context, n *plan.Node, notify func()) error {
+	if err := upstream.Prepare(n.Config.FeatureGates); err != nil {
+		return err
+	}
+	if err := client.WriteKubeconfigs(layout.Admin, layout.ControllerManager, layout.Scheduler); err != nil {
+		return err
+	}
+	// All flags are read before anything starts, so a bad one changes nothing.
+	apiServer, err := newAPIServer(n)
+	if err != nil {
+		return err
+	}
+	controllerManager, err := newControllerManager(n)
+	if err != nil {
+		return err
+	}
+	scheduler, err := newScheduler(n)
+	if err != nil {
+		return err
+	}
+	admin, err := client.New(layout.Admin)
+	if err != nil {
+		return err
+	}
+
+	etcd, err := startEtcd(ctx)
+	if err != nil {
+		return fmt.Errorf("etcd: %w", err)
+	}
+	// Only etcd holds state, so only it is waited for. The API server would
+	// spend its own shutdown on watches that are about to end anyway.
+	defer etcd.Server.Stop()
+
+	parts, running := upstream.NewParts(ctx)
+	parts.Go("etcd", func(ctx context.Context) error { return watchEtcd(ctx, etcd) })
+	parts.Go("kube-apiserver", apiServer)
+	start := func() error {
+		if err := client.Await(running, "the API server", func(ctx context.Context) error {
+			return admin.RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error()
+		}); err != nil {
+			return err
+		}
+		parts.Go("kube-controller-manager", controllerManager)
+		parts.Go("kube-scheduler", scheduler)
+		if err := client.Await(running, "the built-in objects", func(ctx context.Context) error {
+			return addon.Install(ctx, n, admin)
+		}); err != nil {
+			return err
+		}
+		if err := client.Await(running, "the last run's pods to be marked", func(ctx context.Context) error {
+			return forgetLastRun(ctx, n, admin)
+		}); err != nil {
+			return err
+		}
+		parts.Go("node controller", func(ctx context.Context) error { return completeNodes(ctx, n, admin) })
+		notify()
+		return nil
+	}
+	return parts.Finish(ctx, start())
+}

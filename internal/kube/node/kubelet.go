@@ -1,0 +1,119 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/pflag"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	cliflag "k8s.io/component-base/cli/flag"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
+	"k8s.io/kubernetes/cmd/kubelet/app"
+	"k8s.io/kubernetes/cmd/kubelet/app/options"
+	kubeletscheme "k8s.io/kubernetes/pkg/kubelet/apis/config/scheme"
+
+	"kelp/internal/config"
+	"kelp/internal/kube/upstream"
+	"kelp/internal/layout"
+	"kelp/internal/plan"
+)
+
+func kubeletConfig(n *plan.Node) *kubeletv1beta1.KubeletConfiguration {
+	return &kubeletv1beta1.KubeletConfiguration{
+		TypeMeta:                 metav1.TypeMeta{APIVersion: kubeletv1beta1.SchemeGroupVersion.String(), Kind: "KubeletConfiguration"},
+		FeatureGates:             n.Config.FeatureGates,
+		ContainerRuntimeEndpoint: "unix://" + layout.ContainerdSocket,
+		ClusterDomain:            layout.ClusterDomain,
+		ClusterDNS:               []string{n.Addresses.IPv4.DNSService().String()},
+		VolumePluginDir:          layout.FlexVolumes,
+		SerializeImagePulls:      new(false),
+		MaxParallelImagePulls:    new(int32(4)),
+
+		// This version's defaults refuse anonymous requests and ask the API
+		// server to authorize the rest.
+		Authentication:    kubeletv1beta1.KubeletAuthentication{X509: kubeletv1beta1.KubeletX509Authentication{ClientCAFile: layout.CACert}},
+		TLSCertFile:       layout.KubeletServer.File(),
+		TLSPrivateKeyFile: layout.KubeletServer.File(),
+		Port:              layout.KubeletPort,
+
+		// The node has no cgroups of its own, and no say in the host's swap.
+		CgroupsPerQOS:          new(false),
+		EnforceNodeAllocatable: []string{"none"},
+		FailCgroupV1:           new(false),
+		FailSwapOn:             new(false),
+		// Only the host's root may lower it.
+		OOMScoreAdj: new(int32(0)),
+		// There is no iptables, and pod links are routed.
+		MakeIPTablesUtilChains: new(false),
+		HairpinMode:            kubeletv1beta1.HairpinNone,
+
+		// The disk is the user's and may be nearly full of other things: go by
+		// the bytes left, not by their share. An image that was loaded cannot
+		// be pulled again, so none is collected before the disk is that full.
+		EvictionHard:                map[string]string{"memory.available": "100Mi", "nodefs.available": "256Mi", "imagefs.available": "256Mi"},
+		ImageGCHighThresholdPercent: new(int32(100)),
+	}
+}
+
+func kubeletFlags(n *plan.Node) config.Flags {
+	var addresses []string
+	for _, family := range n.Addresses.Families() {
+		addresses = append(addresses, family.Node(n.Index).String())
+	}
+	return config.Flags{
+		"kubeconfig":        layout.Kubeconfig(layout.Kubelet),
+		"root-dir":          layout.KubeletRoot,
+		"hostname-override": n.Name,
+		"node-ip":           strings.Join(addresses, ","),
+	}.With(n.Config.Kubelet.Flags)
+}
+
+// kubeletServer resolves the kubelet's settings: upstream's defaults, kelp's
+// configuration, the user's drop-in, and last the flags.
+func kubeletServer(n *plan.Node) (*options.KubeletServer, error) {
+	versioned, err := upstream.Patch(kubeletConfig(n), "kubelet", n.Config.Kubelet.Config)
+	if err != nil {
+		return nil, err
+	}
+	scheme, _, err := kubeletscheme.NewSchemeAndCodecs()
+	if err != nil {
+		return nil, err
+	}
+	scheme.Default(versioned)
+	s := &options.KubeletServer{KubeletFlags: *options.NewKubeletFlags()}
+	if err := scheme.Convert(versioned, &s.KubeletConfiguration, nil); err != nil {
+		return nil, fmt.Errorf("kubelet.config: %w", err)
+	}
+	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
+	flags.SetNormalizeFunc(cliflag.WordSepNormalizeFunc)
+	s.AddFlags(flags)
+	return s, upstream.SetFlags(flags, "kubelet", kubeletFlags(n))
+}
+
+func newKubelet(ctx context.Context, n *plan.Node) (run func(context.Context) error, err error) {
+	s, err := kubeletServer(n)
+	if err != nil {
+		return nil, err
+	}
+	gates := utilfeature.DefaultMutableFeatureGate
+	if err := gates.SetFromMap(s.FeatureGates); err != nil {
+		return nil, fmt.Errorf("kubelet.config.featureGates: %w", err)
+	}
+	if err := logsapi.ValidateAndApply(&s.Logging, gates); err != nil {
+		return nil, fmt.Errorf("kubelet.config.logging: %w", err)
+	}
+	if err := options.ValidateKubeletServer(s); err != nil {
+		return nil, fmt.Errorf("kubelet: %w", err)
+	}
+	deps, err := app.UnsecuredDependencies(ctx, s, gates)
+	if err != nil {
+		return nil, fmt.Errorf("kubelet: %w", err)
+	}
+	deps.CAdvisorInterface = newMachine(s.RootDirectory)
+	deps.VolumePlugins = refuseUnusableVolumes(deps.VolumePlugins)
+	gates.AddMetrics()
+	return func(ctx context.Context) error { return app.Run(ctx, s, deps, gates) }, nil
+}

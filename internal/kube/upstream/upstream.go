@@ -1,0 +1,131 @@
+// Package upstream lets several Kubernetes components share one process.
+package upstream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+
+	jsonpatch "gopkg.in/evanphx/json-patch.v4"
+
+	"github.com/spf13/pflag"
+	"k8s.io/apimachinery/pkg/util/json"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	cliflag "k8s.io/component-base/cli/flag"
+	"k8s.io/component-base/logs"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	_ "k8s.io/component-base/logs/json/register"          // --logging-format=json
+	_ "k8s.io/component-base/metrics/prometheus/clientgo" // the clients' metrics
+	_ "k8s.io/component-base/metrics/prometheus/version"  // kubernetes_build_info
+	strictjson "sigs.k8s.io/json"
+
+	"kelp/internal/config"
+)
+
+// Prepare sets what all components of a process share. Call it first.
+func Prepare(gates map[string]bool) error {
+	// Each component applies its logging options, and a second time is an error.
+	logsapi.ReapplyHandling = logsapi.ReapplyHandlingIgnoreUnchanged
+	logs.InitLogs()
+	all := maps.Clone(defaultGates)
+	maps.Copy(all, gates)
+	if err := utilfeature.DefaultMutableFeatureGate.SetFromMap(all); err != nil {
+		return fmt.Errorf("featureGates: %w", err)
+	}
+	return nil
+}
+
+// defaultGates differ from upstream's defaults.
+var defaultGates = map[string]bool{
+	// It lets a pod have both hostNetwork and its own user namespace.
+	"UserNamespacesHostNetworkSupport": true,
+}
+
+// FlagSet joins a component's groups of flags.
+func FlagSet(groups cliflag.NamedFlagSets) *pflag.FlagSet {
+	set := pflag.NewFlagSet("", pflag.ContinueOnError)
+	set.SetNormalizeFunc(cliflag.WordSepNormalizeFunc)
+	for _, group := range groups.FlagSets {
+		set.AddFlagSet(group)
+	}
+	return set
+}
+
+// SetFlags sets flags in set. Errors name the config's section.
+func SetFlags(set *pflag.FlagSet, section string, flags config.Flags) error {
+	set.SetOutput(io.Discard)
+	for _, name := range slices.Sorted(maps.Keys(flags)) {
+		if set.Lookup(name) == nil {
+			return fmt.Errorf("%s.flags.%s: Kubernetes has no such flag", section, name)
+		}
+		if err := set.Set(name, flags[name]); err != nil {
+			return fmt.Errorf("%s.flags.%s: %w", section, name, err)
+		}
+	}
+	return nil
+}
+
+// Patch lays a user's drop-in over one of upstream's configuration types, as a
+// JSON merge patch. Unlike upstream, it refuses unknown fields.
+func Patch[T any](base *T, section string, dropIn map[string]any) (*T, error) {
+	if len(dropIn) == 0 {
+		return base, nil
+	}
+	original, err := json.Marshal(base)
+	if err != nil {
+		return nil, err
+	}
+	patch, err := json.Marshal(dropIn)
+	if err != nil {
+		return nil, err
+	}
+	merged, err := jsonpatch.MergePatch(original, patch)
+	if err != nil {
+		return nil, fmt.Errorf("%s.config: %w", section, err)
+	}
+	var patched T
+	strict, err := strictjson.UnmarshalStrict(merged, &patched)
+	if err = errors.Join(append(strict, err)...); err != nil {
+		return nil, fmt.Errorf("%s.config: %w", section, err)
+	}
+	return &patched, nil
+}
+
+// Parts runs the parts of a process side by side. The first to end, ends all.
+type Parts struct {
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+}
+
+// NewParts returns an empty set, and a context that ends with it.
+func NewParts(ctx context.Context) (*Parts, context.Context) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	return &Parts{ctx, cancel}, ctx
+}
+
+// Go starts a part that should run until the context ends.
+func (p *Parts) Go(name string, run func(context.Context) error) {
+	go func() {
+		err := run(p.ctx)
+		if err == nil {
+			err = errors.New("stopped by itself")
+		}
+		p.cancel(fmt.Errorf("%s: %w", name, err))
+	}()
+}
+
+// Finish takes the result of starting the parts. Unless that failed, it waits
+// for the end. It returns the first fault, or nil if parent asked for the end.
+func (p *Parts) Finish(parent context.Context, startErr error) error {
+	if startErr != nil {
+		p.cancel(startErr)
+	}
+	<-p.ctx.Done()
+	if parent.Err() != nil {
+		return nil
+	}
+	return context.Cause(p.ctx)
+}

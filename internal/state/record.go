@@ -1,0 +1,91 @@
+package state
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"time"
+
+	"kelp/internal/atomicfile"
+	"kelp/internal/config"
+	"kelp/internal/net/addrs"
+	"kelp/internal/userns"
+)
+
+// Format is the version of the state folder that this kelp writes.
+const Format = 1
+
+// ErrNewer means that a later kelp wrote the folder.
+var ErrNewer = errors.New("it was written by a newer kelp")
+
+// Record is what kelp remembers about a cluster. Only the holder of the first
+// node's lock writes it.
+type Record struct {
+	Format  int       `json:"format"`
+	Name    string    `json:"name"`
+	Created time.Time `json:"created"`
+	// Addresses are fixed, since stored objects refer to them.
+	Addresses addrs.Plan `json:"addresses"`
+	APIPort   uint16     `json:"apiPort"`
+	// Config is the last settings with which the cluster started.
+	Config config.Config `json:"config"`
+	// CA is the authority's certificate, by which the cluster's entries in
+	// Kubeconfigs are known.
+	CA          []byte     `json:"ca,omitempty"`
+	Kubeconfigs []string   `json:"kubeconfigs,omitempty"`
+	Node        NodeRecord `json:"node"`
+}
+
+// NodeRecord is what the first node's data depends on.
+type NodeRecord struct {
+	MachineID string `json:"machineID"`
+	// IDs decide who owns the files.
+	IDs userns.IDs `json:"ids"`
+	// Snapshotter decides how images are stored.
+	Snapshotter string `json:"snapshotter"`
+}
+
+// Load reads the record. It returns nil for a cluster that does not exist.
+func (c Cluster) Load() (*Record, error) {
+	data, err := os.ReadFile(c.recordFile())
+	if errors.Is(err, fs.ErrNotExist) && !c.Exists() {
+		return nil, nil
+	}
+	var header struct {
+		Format int `json:"format"`
+	}
+	if err == nil {
+		err = json.Unmarshal(data, &header)
+	}
+	if err == nil && header.Format > Format {
+		return nil, fmt.Errorf("cannot open %s: %w (format %d; this one reads up to %d); upgrade kelp", c.recordFile(), ErrNewer, header.Format, Format)
+	}
+	var r Record
+	if err == nil {
+		err = json.Unmarshal(data, &r)
+	}
+	if err == nil && (r.Format < 1 || len(r.Addresses.Ranges()) != 6 || len(r.Node.IDs.UIDs) == 0 || len(r.Node.IDs.GIDs) == 0) {
+		err = errors.New("fields are missing")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s is damaged (%w); restore it from a backup, or run kelp delete --name %s", c.recordFile(), err, c.Name)
+	}
+	return &r, nil
+}
+
+// Save replaces the record.
+func (c Cluster) Save(r *Record) error {
+	data, err := json.MarshalIndent(r, "", "  ")
+	if err != nil {
+		return err
+	}
+	if err := atomicfile.Write(c.recordFile(), append(data, '\n'), 0o600); err != nil {
+		return fmt.Errorf("save %s: %w", c.recordFile(), err)
+	}
+	return nil
+}
+
+// Server is the API's URL on the host.
+func (r *Record) Server() string { return fmt.Sprintf("https://127.0.0.1:%d", r.APIPort) }

@@ -1,0 +1,119 @@
+// Package state is the folder in which kelp keeps clusters:
+//
+//	payloads/ID/                 unpacked programs, shared by all clusters
+//	tmp/                         trials, and clusters that are being deleted
+//	clusters/NAME/cluster.json   the Record, with the format's version
+//	clusters/NAME/kubeconfig
+//	clusters/NAME/nodes/NODE/    lock, control.sock, logs/, stage/ and data/
+//
+// Only data/ is ever visible in a node. Each node has its own folder and lock,
+// so that hosts which share a home can each run one.
+package state
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+)
+
+// Home is the state folder.
+type Home string
+
+// FindHome returns the state folder that the environment asks for.
+func FindHome(getenv func(string) string) (Home, error) {
+	var dir string
+	switch {
+	case getenv("KELP_HOME") != "":
+		dir = getenv("KELP_HOME")
+	case filepath.IsAbs(getenv("XDG_DATA_HOME")):
+		dir = filepath.Join(getenv("XDG_DATA_HOME"), "kelp")
+	case getenv("HOME") != "":
+		dir = filepath.Join(getenv("HOME"), ".local", "share", "kelp")
+	default:
+		return "", errors.New("HOME is not set; set it, or set KELP_HOME to a folder for kelp's state")
+	}
+	dir, err := filepath.Abs(dir)
+	return Home(dir), err
+}
+
+// Payloads is the store of package payload.
+func (h Home) Payloads() string { return filepath.Join(string(h), "payloads") }
+
+// Temp is for what may be removed once its maker is gone.
+func (h Home) Temp() string { return filepath.Join(string(h), "tmp") }
+
+func (h Home) clusters() string { return filepath.Join(string(h), "clusters") }
+
+// A name becomes a folder, a hostname and a label's value.
+var validName = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?$`)
+
+// Cluster returns the folder of the named cluster, which need not exist.
+func (h Home) Cluster(name string) (Cluster, error) {
+	if !validName.MatchString(name) {
+		return Cluster{}, fmt.Errorf("%q is not a cluster name: use 1 to 40 lower-case letters, digits and inner hyphens", name)
+	}
+	return Cluster{Home: h, Name: name}, nil
+}
+
+// Clusters lists the clusters that exist, by name.
+func (h Home) Clusters() ([]Cluster, error) {
+	entries, err := os.ReadDir(h.clusters())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var clusters []Cluster
+	for _, entry := range entries {
+		if c, err := h.Cluster(entry.Name()); err == nil && c.Exists() {
+			clusters = append(clusters, c)
+		}
+	}
+	return clusters, nil
+}
+
+// Cluster is the folder of one cluster.
+type Cluster struct {
+	Home Home   `json:"home"`
+	Name string `json:"name"`
+}
+
+// Dir is the cluster's folder.
+func (c Cluster) Dir() string { return filepath.Join(c.Home.clusters(), c.Name) }
+
+// Context is the cluster's name in a kubeconfig.
+func (c Cluster) Context() string { return "kelp-" + c.Name }
+
+// Kubeconfig is a file with just this cluster.
+func (c Cluster) Kubeconfig() string { return filepath.Join(c.Dir(), "kubeconfig") }
+
+func (c Cluster) recordFile() string { return filepath.Join(c.Dir(), "cluster.json") }
+
+// Exists reports whether the cluster has a record or any data.
+func (c Cluster) Exists() bool {
+	_, recordErr := os.Lstat(c.recordFile())
+	_, dataErr := os.Lstat(c.Node().Data())
+	return recordErr == nil || dataErr == nil
+}
+
+// Node is the folder of the cluster's first node, which has the cluster's name.
+func (c Cluster) Node() Node { return Node(filepath.Join(c.Dir(), "nodes", c.Name)) }
+
+// Node is the folder of one node.
+type Node string
+
+// ControlSocket is the name of the keeper's socket in a Node.
+const ControlSocket = "control.sock"
+
+// Lock is held by the keeper while the node runs, and by whoever deletes it.
+func (n Node) Lock() string { return filepath.Join(string(n), "lock") }
+
+// Logs has the logs of the processes outside the sandbox.
+func (n Node) Logs() string { return filepath.Join(string(n), "logs") }
+
+// Stage is the empty folder on which the node's root is mounted.
+func (n Node) Stage() string { return filepath.Join(string(n), "stage") }
+
+// Data is the node's /var.
+func (n Node) Data() string { return filepath.Join(string(n), "data") }
