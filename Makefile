@@ -67,3 +67,4 @@ clean:
 	rm -rf bin build
 
 -include test/test.mk
+-include bench/net/bench.mk

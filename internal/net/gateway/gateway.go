@@ -106,7 +106,8 @@ func (g *Gateway) link(node *os.File, mtu int) error {
 		"ipv4/icmp_echo_ignore_all": "1", "ipv6/icmp/echo_ignore_all": "1",
 		// Nothing is delayed on a veth, so a closed connection's ports can be used at once.
 		"ipv4/tcp_tw_reuse": "1", "ipv4/ip_local_port_range": "1024 65535",
-		"ipv4/tcp_slow_start_after_idle": "0",
+		// Nor is anything lost there, so pacing and caution would only cost time.
+		"ipv4/tcp_slow_start_after_idle": "0", "ipv4/tcp_congestion_control": "reno",
 	})
 	if err != nil {
 		return err

@@ -1,0 +1,151 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"time"
+)
+
+// route is who opens the connection, and to where.
+type route string
+
+const (
+	outgoing     route = "Connections that a pod opens"
+	fromNetwork  route = "Published ports, from another host"
+	fromLoopback route = "Published ports, from loopback"
+)
+
+// figure is a row of the report.
+type figure struct {
+	route         route
+	name          string
+	lowerIsBetter bool
+	value         func(o outcome, cpu time.Duration) float64
+}
+
+// trial is a load, and the figures that it gives.
+type trial struct {
+	route   route
+	load    string
+	figures []figure
+}
+
+func trials() []trial {
+	perSecond := func(o outcome) float64 { return float64(o.Count) / o.Elapsed.Seconds() }
+	stream := func(r route, load, name string) trial {
+		return trial{r, load, []figure{
+			{r, name + ", Gbit/s", false, func(o outcome, _ time.Duration) float64 { return perSecond(o) * 8 / 1e9 }},
+			{r, name + ", CPU ms/GB", true, func(o outcome, cpu time.Duration) float64 { return cpu.Seconds() * 1e12 / float64(o.Count) }},
+		}}
+	}
+	thousands := func(r route, load, name string) trial {
+		return trial{r, load, []figure{{r, name + ", 1000/s", false, func(o outcome, _ time.Duration) float64 { return perSecond(o) / 1e3 }}}}
+	}
+	latency := func(r route) trial {
+		return trial{r, "exchange", []figure{{r, "Round trip, µs", true, func(o outcome, _ time.Duration) float64 { return 1e6 / perSecond(o) }}}}
+	}
+	var all []trial
+	for _, r := range []route{outgoing, fromNetwork} {
+		all = append(all, stream(r, "send", "TCP send"), stream(r, "receive", "TCP receive"),
+			thousands(r, "udp-send", "UDP send"), thousands(r, "udp-receive", "UDP receive"),
+			latency(r), thousands(r, "connect", "Connections"))
+	}
+	return append(all, stream(fromLoopback, "send", "TCP send"), stream(fromLoopback, "receive", "TCP receive"))
+}
+
+// cell names the samples of one figure for one contender.
+type cell struct {
+	route             route
+	figure, contender string
+}
+
+// results have no samples for a measurement that failed.
+type results map[cell][]float64
+
+// measure runs every contender in each round, each time in another order, so
+// that a change in the machine's load falls on all alike.
+func (l *lab) measure(ctx context.Context) (results, error) {
+	all := results{}
+	for round := range l.rounds {
+		fmt.Fprintf(os.Stderr, "round %d of %d\n", round+1, l.rounds)
+		for _, t := range trials() {
+			for i := range l.running {
+				c := l.running[(i+round)%len(l.running)]
+				if t.route == outgoing && c.portsOnly || !l.only.MatchString(string(t.route)+": "+t.figures[0].name) {
+					continue
+				}
+				o, cpu, err := l.try(ctx, t, c)
+				if ctx.Err() != nil {
+					return nil, ctx.Err()
+				} else if err != nil {
+					fmt.Fprintf(os.Stderr, "%s, %s, %s: %v\n", t.route, t.load, c.name, err)
+				}
+				for _, f := range t.figures {
+					if key := (cell{t.route, f.name, c.name}); err == nil {
+						all[key] = append(all[key], f.value(o, cpu))
+					} else {
+						all[key] = slices.Clip(all[key])
+					}
+				}
+			}
+		}
+	}
+	return all, nil
+}
+
+// try also returns the CPU time of the sender, the receiver and the helper.
+func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Duration, error) {
+	client, target := l.published(c), l.remote()
+	switch t.route {
+	case fromNetwork:
+		client, target = target, client
+	case fromLoopback:
+		client, target = netip.AddrPortFrom(l.near.Host.IPv4, localPort), netip.AddrPortFrom(loopback, c.port)
+	}
+	processes, err := l.procDirs("netbench", c.helper)
+	if err != nil {
+		return outcome{}, 0, err
+	}
+	time.Sleep(20 * time.Millisecond) // The last load's queues run dry.
+	before := cpuTime(processes)
+	o, err := l.ask(ctx, client, job{Load: t.load, Target: target, Length: l.length})
+	if err == nil && o.Count == 0 {
+		err = errors.New("nothing arrived")
+	}
+	return o, cpuTime(processes) - before, err
+}
+
+var residentLine = regexp.MustCompile(`VmRSS:\s*(\d+) kB`)
+
+func (l *lab) measureMemory(ctx context.Context) error {
+	i := slices.IndexFunc(l.running, func(c contender) bool { return c.name == "kelp" })
+	if i < 0 || !l.only.MatchString("Memory") {
+		return nil
+	}
+	const wanted = 10000
+	o, err := l.ask(ctx, l.published(l.running[i]), job{Load: "hold", Target: l.remote(), Count: wanted})
+	if err != nil {
+		return fmt.Errorf("hold connections: %w", err)
+	}
+	dirs, err := l.procDirs(l.running[i].helper)
+	if err != nil || len(dirs) != 1 {
+		return fmt.Errorf("found %d agents (%v)", len(dirs), err)
+	}
+	status, err := os.ReadFile(dirs[0] + "/status")
+	match := residentLine.FindSubmatch(status)
+	if match == nil {
+		return fmt.Errorf("read the agent's memory (%v)", err)
+	}
+	kB, _ := strconv.Atoi(string(match[1]))
+	fmt.Printf("\nWith %d connections open, the agent's resident memory is %.0f MB.\n", o.Count, float64(kB)*1024/1e6)
+	if o.Count < wanted {
+		fmt.Println("The limit on open files allowed the pod no more.")
+	}
+	return nil
+}

@@ -1,0 +1,81 @@
+package main
+
+import (
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+)
+
+// report is a Markdown table for each route.
+func (l *lab) report(all results) string {
+	var b strings.Builder
+	for _, c := range l.running {
+		if c.version != "" {
+			version, _, _ := strings.Cut(c.version, "\n")
+			fmt.Fprintf(&b, "- %s\n", version)
+		}
+	}
+	fmt.Fprintf(&b, "\nMedians of %d rounds of %s, with the least and the most.\n", l.rounds, l.length)
+	var table route
+	for _, t := range trials() {
+		columns := slices.DeleteFunc(slices.Clone(l.running), func(c contender) bool {
+			_, tried := all[cell{t.route, t.figures[0].name, c.name}]
+			return !tried
+		})
+		if len(columns) == 0 {
+			continue
+		}
+		if t.route != table {
+			table = t.route
+			fmt.Fprintf(&b, "\n### %s\n\n| |", table)
+			for _, c := range columns {
+				fmt.Fprintf(&b, " %s |", c.name)
+			}
+			fmt.Fprintf(&b, " kelp to best peer | kelp to host |\n|---|%s\n", strings.Repeat("--:|", len(columns)+2))
+		}
+		for _, f := range t.figures {
+			b.WriteString(l.row(f, columns, all))
+		}
+	}
+	return b.String()
+}
+
+// row gives its ratios so that above 1 is better for kelp.
+func (l *lab) row(f figure, columns []contender, all results) string {
+	row, scores := "| "+f.name+" |", map[string]float64{}
+	for _, c := range columns {
+		samples := slices.Sorted(slices.Values(all[cell{f.route, f.name, c.name}]))
+		if len(samples) == 0 {
+			row += " failed |"
+			continue
+		}
+		score := (samples[len(samples)/2] + samples[(len(samples)-1)/2]) / 2
+		row += fmt.Sprintf(" %s (%s–%s)", number(score), number(samples[0]), number(samples[len(samples)-1]))
+		if failed := l.rounds - len(samples); failed > 0 {
+			row += fmt.Sprintf(", %d failed", failed)
+		}
+		row += " |"
+		if f.lowerIsBetter {
+			score = 1 / score
+		}
+		if scores[c.name] = score; c.peer {
+			scores["best"] = max(scores["best"], score)
+		}
+	}
+	return row + ratio(scores["kelp"], scores["best"]) + ratio(scores["kelp"], scores["host"]) + "\n"
+}
+
+func ratio(a, b float64) string {
+	if a == 0 || b == 0 {
+		return " |"
+	}
+	return fmt.Sprintf(" %.2f |", a/b)
+}
+
+func number(x float64) string {
+	if math.Round(x) >= 100 {
+		return fmt.Sprintf("%.0f", x)
+	}
+	return fmt.Sprintf("%.1f", x)
+}
