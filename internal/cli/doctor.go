@@ -1,13 +1,17 @@
 package cli
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"runtime"
+	"slices"
 
 	"github.com/spf13/cobra"
 
+	"kelp/internal/cluster"
 	"kelp/internal/host"
 	"kelp/internal/state"
 	"kelp/internal/version"
@@ -26,6 +30,7 @@ func (a *app) doctor() *cobra.Command {
 			return err
 		}
 		checks := host.Probe(cmd.Context(), home.Temp()).Checks()
+		a.addBlocksInUse(cmd.Context(), checks)
 		report := struct {
 			OK     bool         `json:"ok"`
 			Checks []host.Check `json:"checks"`
@@ -44,6 +49,18 @@ func (a *app) doctor() *cobra.Command {
 		return err
 	}
 	return cmd
+}
+
+// addBlocksInUse says how the cluster, if there is one, uses its blocks of IDs.
+func (a *app) addBlocksInUse(ctx context.Context, checks []host.Check) {
+	c, err := a.cluster()
+	i := slices.IndexFunc(checks, func(c host.Check) bool { return c.Name == host.BlocksCheck })
+	if err != nil || i < 0 {
+		return
+	}
+	if s, err := cluster.Inspect(ctx, c); err == nil && s.IDBlocks != nil && s.IDBlocks.Used+s.IDBlocks.Free > 0 {
+		checks[i].Detail, checks[i].Remedy = fmt.Sprintf("blocks in cluster %s: %v", c.Name, s.IDBlocks), ""
+	}
 }
 
 func (a *app) version() *cobra.Command {

@@ -46,6 +46,9 @@ func printStatus(w io.Writer, s cluster.Status) {
 	field("Network", s.NetworkDriver)
 	field("Images", s.Snapshotter)
 	field("IDs", fmt.Sprintf("%d subordinate", s.SubordinateIDs))
+	if s.IDBlocks != nil {
+		field("ID blocks", s.IDBlocks.String())
+	}
 	for _, m := range s.Mounts {
 		field("Mount", m.String())
 	}

@@ -31,6 +31,7 @@ type Status struct {
 	NetworkDriver  string             `json:"networkDriver,omitempty"`
 	Snapshotter    string             `json:"snapshotter,omitempty"`
 	SubordinateIDs uint32             `json:"subordinateIDs"`
+	IDBlocks       *IDBlocks          `json:"idBlocks,omitempty"`
 	Mounts         []config.Mount     `json:"mounts,omitempty"`
 	Components     []supervise.Status `json:"components,omitempty"`
 	Ports          []ports.Result     `json:"ports,omitempty"`
@@ -56,6 +57,7 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 	switch live, err := client(c).Status(ctx); {
 	case err == nil:
 		s.State, s.Kubernetes, s.Mounts = live.State, live.Kubernetes, live.Config.Mounts
+		record.Config = live.Config
 		s.NetworkDriver, s.Components, s.Ports, s.Notes = live.NetworkDriver, live.Components, live.Ports, live.Notes
 	case !errors.Is(err, keeper.ErrAbsent):
 		s.Notes = []string{err.Error()}
@@ -65,6 +67,9 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 		s.Notes = []string{elsewhere(c).Error()}
 	default:
 		s.State = keeper.Starting
+	}
+	if s.IDBlocks, err = countBlocks(c, record.Node.IDs, record.Config.UserNamespaces); err != nil {
+		s.Notes = append(s.Notes, err.Error())
 	}
 	return s, nil
 }

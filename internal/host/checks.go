@@ -75,7 +75,7 @@ func (c Capabilities) Checks() []Check {
 	if !c.Namespaces.OK() {
 		return checks
 	}
-	checks = append(checks, c.checkIDs(), c.checkFolder())
+	checks = append(checks, c.checkIDs(), c.checkBlocks(), c.checkFolder())
 	if c.Writable.OK() {
 		checks = append(checks, c.checkMounts(), c.checkOverlay(), c.checkSpace())
 	}

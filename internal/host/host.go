@@ -29,6 +29,8 @@ type Capabilities struct {
 	Kernel   string
 	// IDs are the IDs that a namespace of this user can hold.
 	IDs userns.IDs
+	// FirstUngranted is the first ID above the subordinate IDs of all users.
+	FirstUngranted uint64
 	// MapIDs is the trial of the subordinate IDs that are granted, if any are.
 	MapIDs Trial
 	// Namespaces is the trial of user, mount, PID and network namespaces.
@@ -75,6 +77,7 @@ func Probe(ctx context.Context, temp string) Capabilities {
 		c.OpenFiles = limit.Max
 	}
 	c.IDs, c.NetworkNotes = grantedIDs(ctx, c.User), uplink.HostNotes()
+	c.FirstUngranted = firstUngranted()
 	if c.RealRoot {
 		return c
 	}

@@ -113,7 +113,7 @@ func newKubelet(ctx context.Context, n *plan.Node) (run func(context.Context) er
 		return nil, fmt.Errorf("kubelet: %w", err)
 	}
 	deps.CAdvisorInterface = newMachine(s.RootDirectory)
-	deps.VolumePlugins = refuseUnusableVolumes(deps.VolumePlugins)
+	deps.VolumePlugins = spareUserMounts(refuseUnusableVolumes(deps.VolumePlugins), n.Config.Mounts)
 	gates.AddMetrics()
 	return func(ctx context.Context) error { return app.Run(ctx, s, deps, gates) }, nil
 }
