@@ -19,6 +19,7 @@ import (
 	_ "github.com/coredns/coredns/plugin/hosts"
 	_ "github.com/coredns/coredns/plugin/kubernetes"
 	_ "github.com/coredns/coredns/plugin/loadbalance"
+	"k8s.io/klog/v2"
 
 	"kelp/internal/layout"
 	"kelp/internal/net/addrs"
@@ -62,15 +63,37 @@ func corefile(n *plan.Node) string {
 		layout.Kubeconfig(layout.NodeAddons), n.Addresses.IPv4.Gateway())
 }
 
-// Run serves DNS until ctx ends.
-func Run(ctx context.Context, n *plan.Node) error {
+// Start starts the server, once in a process, and returns the function that
+// keeps it running until its context ends. Call it before anything else logs:
+// the kubernetes plugin takes over klog, which Start then takes back.
+func Start(n *plan.Node) (run func(context.Context) error, err error) {
 	caddy.Quiet, dnsserver.Quiet = true, true
-	instance, err := caddy.Start(caddy.CaddyfileInput{Contents: []byte(corefile(n)), Filepath: "Corefile", ServerTypeName: "dns"})
-	if err != nil {
-		return err
+	configured := make(chan struct{})
+	caddy.RegisterParsingCallback("dns", "kubernetes", func(caddy.Context) error {
+		klog.ClearLogger()
+		close(configured)
+		return nil
+	})
+	failed := make(chan error, 1)
+	go func() {
+		// This returns only when the plugin has listed the Services.
+		if _, err := caddy.Start(caddy.CaddyfileInput{Contents: []byte(corefile(n)), Filepath: "Corefile", ServerTypeName: "dns"}); err != nil {
+			failed <- err
+		}
+	}()
+	select {
+	case err := <-failed:
+		return nil, fmt.Errorf("DNS: %w", err)
+	case <-configured:
 	}
-	<-ctx.Done()
-	return instance.Stop()
+	return func(ctx context.Context) error {
+		select {
+		case err := <-failed:
+			return err
+		case <-ctx.Done():
+			return nil
+		}
+	}, nil
 }
 
 // Check resolves the API's name as a pod does, through the DNS Service.

@@ -38,6 +38,10 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	if err := client.WriteKubeconfigs(layout.Kubelet, layout.KubeProxy, layout.NodeAddons); err != nil {
 		return err
 	}
+	resolver, err := dns.Start(n)
+	if err != nil {
+		return err
+	}
 	kubelet, err := newKubelet(ctx, n)
 	if err != nil {
 		return err
@@ -61,7 +65,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	}
 
 	parts.Go("kubelet", kubelet)
-	parts.Go("DNS", func(ctx context.Context) error { return dns.Run(ctx, n) })
+	parts.Go("DNS", resolver)
 	parts.Go("storage", func(ctx context.Context) error { return volumes.Run(ctx, factory) })
 	parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
 	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
