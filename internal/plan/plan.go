@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 
 	"kelp/internal/config"
 	"kelp/internal/layout"
@@ -31,12 +32,20 @@ type Node struct {
 	MoreIDs string `json:"moreIDs"`
 	// Snapshotter is "overlayfs", or "native" where overlays cannot be mounted.
 	Snapshotter string `json:"snapshotter"`
+	// Cgroups lists the controllers of the cgroup v2 subtree that the node may
+	// write to, such as "cpu", "memory" and "pids". A host may delegate only
+	// some. With none, the node makes no cgroups at all.
+	Cgroups []string `json:"cgroups,omitempty"`
 	// Config is the user's configuration, checked.
 	Config config.Config `json:"config"`
 }
 
 // IP is the node's primary InternalIP.
 func (n *Node) IP() netip.Addr { return n.Addresses.IPv4.Node(n.Index) }
+
+// Controls reports whether the node has a cgroup controller, and so whether
+// the kernel enforces that kind of limit.
+func (n *Node) Controls(controller string) bool { return slices.Contains(n.Cgroups, controller) }
 
 // Load reads the plan from inside the node.
 func Load() (*Node, error) {
