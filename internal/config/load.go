@@ -2,6 +2,7 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -53,7 +54,11 @@ func Read(r io.Reader, name, dir, home string) (Config, error) {
 	var c Config
 	d := decoder{lines: map[string]int{}}
 	tree := d.value(root, reflect.TypeFor[Config](), "", 0)
-	if err = errors.Join(d.errs...); err == nil {
+	// A file of another kind or version would otherwise be faulted field by field.
+	if fields, ok := tree.(map[string]any); ok {
+		err = checkHeader(fields["apiVersion"], fields["kind"])
+	}
+	if err = cmp.Or(err, errors.Join(d.errs...)); err == nil {
 		err = convert(tree, &c)
 	}
 	if err == nil {
@@ -61,7 +66,7 @@ func Read(r io.Reader, name, dir, home string) (Config, error) {
 			c.Mounts[i] = m.Resolve(dir, home)
 		}
 		c.Images.resolvePaths(dir, home)
-		err = errors.Join(c.validateHeader(), c.Validate())
+		err = c.Validate()
 	}
 	if err != nil {
 		return Config{}, locate(err, name, d.lines)
@@ -98,14 +103,14 @@ func convert(tree, into any) error {
 	return json.Unmarshal(data, into)
 }
 
-func (c *Config) validateHeader() error {
+func checkHeader(apiVersion, kind any) error {
 	switch {
-	case c.APIVersion == "":
+	case apiVersion == nil:
 		return fieldErrorf("apiVersion", "is required; add apiVersion: %s", APIVersion)
-	case c.APIVersion != APIVersion:
-		return fieldErrorf("apiVersion", "this kelp reads %s, not %q", APIVersion, c.APIVersion)
-	case c.Kind != "" && c.Kind != "Cluster":
-		return fieldErrorf("kind", "the only kind is Cluster, not %q", c.Kind)
+	case apiVersion != APIVersion:
+		return fieldErrorf("apiVersion", "this kelp reads %s, not %q", APIVersion, apiVersion)
+	case kind != nil && kind != "Cluster":
+		return fieldErrorf("kind", "the only kind is Cluster, not %q", kind)
 	}
 	return nil
 }

@@ -1,0 +1,164 @@
+package kubeconfig
+
+import (
+	"crypto/ed25519"
+	"crypto/x509"
+	"encoding/json"
+	"encoding/pem"
+	"fmt"
+	"math/big"
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+)
+
+const users = `# my clusters
+apiVersion: v1
+kind: Config
+clusters:
+- name: work # the big one
+  cluster:
+    server: https://work.example
+    extensions: [{name: mine, extension: {a: 1}}]
+contexts:
+- name: work
+  context: {cluster: work, user: work}
+users:
+- name: work
+  user:
+    token: "0123"
+current-context: ""
+`
+
+func entry(t *testing.T, name string) Entry {
+	public, private, _ := ed25519.GenerateKey(nil)
+	der, err := x509.CreateCertificate(nil, &x509.Certificate{SerialNumber: big.NewInt(1)}, &x509.Certificate{}, public, private)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return Entry{Name: name, Server: "https://127.0.0.1:1", CA: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), Cert: []byte("c"), Key: []byte("k")}
+}
+
+func write(t *testing.T, text string) string {
+	path := filepath.Join(t.TempDir(), "config")
+	must(t, os.WriteFile(path, []byte(text), 0o600))
+	return path
+}
+
+func contents(path string) string {
+	data, _ := os.ReadFile(path)
+	return string(data)
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestAddThenRemoveLeavesTheFileAsItWas(t *testing.T) {
+	var want any
+	must(t, yaml.Unmarshal([]byte(users), &want))
+	asJSON, _ := json.Marshal(want)
+	for name, text := range map[string]string{
+		"clean": users, "CRLF": strings.ReplaceAll(users, "\n", "\r\n"), "BOM": "\ufeff" + users, "markers": "---\n" + users + "---\n", "JSON": string(asJSON),
+	} {
+		path, e := write(t, text), entry(t, "kelp-a")
+		must(t, Add(t.Context(), path, e))
+		doc, _, err := read(path)
+		if err != nil || value(doc.root, currentContext) != "kelp-a" || !doc.holds(e) {
+			t.Errorf("%s: after Add: %v\n%s", name, err, contents(path))
+		}
+		must(t, Remove(t.Context(), path, e))
+		var got any
+		if err := yaml.Unmarshal([]byte(contents(path)), &got); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%s: after Remove: %v\n%s", name, err, contents(path))
+		}
+		if name == "clean" && contents(path) != users {
+			t.Errorf("the text changed:\n%s", contents(path))
+		}
+	}
+}
+
+func TestEmptyFiles(t *testing.T) {
+	for _, text := range []string{"", "\n", "# later\n", "apiVersion: v1\nclusters: null\nusers: []\n"} {
+		path, e := write(t, text), entry(t, "kelp-a")
+		must(t, Add(t.Context(), path, e))
+		if doc, _, err := read(path); err != nil || !doc.holds(e) || strings.Contains(text, "#") != strings.Contains(contents(path), "# later") {
+			t.Errorf("%q: %v\n%s", text, err, contents(path))
+		}
+	}
+}
+
+func TestRefreshKeepsTheUsersChoices(t *testing.T) {
+	path, e := write(t, users), entry(t, "kelp-a")
+	must(t, Add(t.Context(), path, e))
+	edited := strings.NewReplacer(`current-context: "kelp-a"`, "current-context: work", "current-context: kelp-a", "current-context: work",
+		"    user: kelp-a\n", "    user: kelp-a\n    namespace: dev\n").Replace(contents(path))
+	must(t, os.WriteFile(path, []byte(edited), 0o600))
+	e.Server = "https://127.0.0.1:2"
+	must(t, Refresh(t.Context(), path, e))
+	for _, want := range []string{e.Server, "namespace: dev", "current-context: work"} {
+		if !strings.Contains(contents(path), want) {
+			t.Errorf("no %q in\n%s", want, contents(path))
+		}
+	}
+}
+
+func TestAnotherClusterOfTheSameNameIsLeftAlone(t *testing.T) {
+	path := write(t, users)
+	must(t, Add(t.Context(), path, entry(t, "kelp-a")))
+	before := contents(path)
+	must(t, Refresh(t.Context(), path, entry(t, "kelp-a")))
+	must(t, Remove(t.Context(), path, entry(t, "kelp-a")))
+	if contents(path) != before {
+		t.Errorf("changed to\n%s", contents(path))
+	}
+}
+
+func TestWhatIsNoKubeconfigIsNotTouched(t *testing.T) {
+	for _, text := range []string{"a: [", "just text", "kind: Pod\n", "clusters: 3\n", users + "---\nkind: Config\n"} {
+		path := write(t, text)
+		if err := Add(t.Context(), path, entry(t, "kelp-a")); err == nil || !strings.Contains(err.Error(), path) || contents(path) != text || Check(path) == nil {
+			t.Errorf("%q: %v", text, err)
+		}
+	}
+}
+
+func TestRacingWritersThroughALinkAndAStaleLock(t *testing.T) {
+	target := write(t, users)
+	path := filepath.Join(t.TempDir(), "link")
+	must(t, os.Symlink(target, path))
+	must(t, os.WriteFile(path+".lock", nil, 0o600))
+	must(t, os.Chtimes(path+".lock", time.Time{}, time.Now().Add(-time.Hour)))
+	must(t, Add(t.Context(), path, entry(t, "kelp-first")))
+	var writers sync.WaitGroup
+	for i := range 8 {
+		e := entry(t, fmt.Sprint("kelp-", i))
+		writers.Go(func() {
+			if err := Add(t.Context(), path, e); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	writers.Wait()
+	if got := strings.Count(contents(target), "client-key-data"); got != 9 {
+		t.Errorf("%d of 9 entries are in the link's target", got)
+	}
+}
+
+func TestDefault(t *testing.T) {
+	exists := write(t, "")
+	for env, want := range map[string]string{"": "/h/.kube/config", "/no/a:" + exists + ":/no/b": exists, "/no/a::/no/b:": "/no/b"} {
+		if got := Default(env, "/h"); got != want {
+			t.Errorf("%q: got %s, want %s", env, got, want)
+		}
+	}
+}

@@ -1,0 +1,84 @@
+package shell
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"kelp/internal/supervise"
+)
+
+func dial(t *testing.T) net.Conn {
+	l, err := net.Listen("unix", filepath.Join(t.TempDir(), "s"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { l.Close() })
+	go (&Server{Start: supervise.StartChild, Env: []string{"PATH=" + os.Getenv("PATH")}}).Serve(l)
+	conn, err := net.Dial("unix", l.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return conn
+}
+
+func TestStreamsAndExitCodes(t *testing.T) {
+	large := make([]byte, 3<<20)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(large)
+	sh := func(script string) Request { return Request{Args: []string{"sh", "-c", script}} }
+	onTerminal := sh("stty size; echo $TERM")
+	onTerminal.Terminal = &Terminal{Name: "vt100", Rows: 7, Cols: 9}
+	for name, c := range map[string]struct {
+		req                   Request
+		stdin, stdout, stderr string
+		code                  int
+	}{
+		"large":        {sh("cat; echo e >&2; exit 3"), string(large), string(large), "e\n", 3},
+		"unread input": {sh("echo o"), string(large), "o\n", "", 0},
+		"signal":       {sh("kill -TERM $$"), "", "", "", 143},
+		"background":   {sh("sleep 3 & echo o"), "", "o\n", "", 0},
+		"missing":      {Request{Args: []string{"nothing-such"}}, "", "", "kelp: nothing-such: no such command in the node\n", 127},
+		"terminal":     {onTerminal, "", "7 9\r\nvt100\r\n", "", 0},
+	} {
+		var stdout, stderr bytes.Buffer
+		code, err := Run(t.Context(), dial(t), c.req, Streams{Stdin: strings.NewReader(c.stdin), Stdout: &stdout, Stderr: &stderr})
+		if err != nil || code != c.code || stdout.String() != c.stdout || stderr.String() != c.stderr {
+			t.Errorf("%s: code %d, %v, stdout %.40q, stderr %q", name, code, err, stdout.String(), stderr.String())
+		}
+	}
+}
+
+func TestBrokenInputIsNotTakenForItsEnd(t *testing.T) {
+	broken := errors.New("bad disk")
+	_, err := Run(t.Context(), dial(t), Request{Args: []string{"cat"}}, Streams{Stdin: iotest.ErrReader(broken), Stdout: io.Discard})
+	if !errors.Is(err, broken) {
+		t.Errorf("got %v", err)
+	}
+}
+
+type canned struct{ io.Reader }
+
+func (canned) Write(p []byte) (int, error) { return len(p), nil }
+func (canned) Close() error                { return nil }
+
+// The client reads from the node, which may send anything.
+func FuzzClient(f *testing.F) {
+	f.Add([]byte{byte(kindStdout), 0, 0, 0, 1, 'x', byte(kindExit), 0, 0, 0, 1, 7})
+	f.Add([]byte{byte(kindStderr), 0xff, 0xff, 0xff, 0xff})
+	f.Add([]byte{byte(kindExit), 0, 0, 0, 0})
+	f.Fuzz(func(t *testing.T, data []byte) {
+		var out bytes.Buffer
+		code, err := Run(context.Background(), canned{bytes.NewReader(data)}, Request{}, Streams{Stdout: &out, Stderr: &out})
+		if out.Len() > len(data) || (err == nil && !bytes.Contains(data, []byte{byte(kindExit), 0, 0, 0, 1, byte(code)})) {
+			t.Errorf("%d bytes out, code %d, %v", out.Len(), code, err)
+		}
+	})
+}
