@@ -16,6 +16,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"kelp/internal/layout"
 	"kelp/internal/net/cni"
 	"kelp/internal/net/cni/cnitest"
 )
@@ -259,6 +260,26 @@ func TestUDPClientFollowsAHostPort(t *testing.T) {
 			t.Errorf("got %q, %v; want %s", got, err, name)
 		}
 		old = p
+	}
+}
+
+func TestAPIIsBeyondAPodsInfluence(t *testing.T) {
+	openGate(t)
+	cnitest.StartPod(t, "default", "p", both("", layout.APIPort, 80)...).Serve(t, "pod", 80)
+	cnitest.Node.Serve(t, "api", layout.APIPort)
+	for to, from := range map[netip.Addr]*cnitest.Host{cnitest.Node.Addrs[0]: cnitest.Outside, loopback: cnitest.Node} {
+		if got, err := from.Ask("tcp", to, layout.APIPort, cnitest.Patience); !strings.HasPrefix(got, "api ") {
+			t.Errorf("at %s: got %q, %v", to, got, err)
+		}
+	}
+	flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, syscall.AF_INET)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, f := range flows {
+		if f.Forward.DstPort == layout.APIPort || f.Forward.SrcPort == layout.APIPort {
+			t.Errorf("a full table would have refused %v", f)
+		}
 	}
 }
 
