@@ -3,6 +3,7 @@ package containerd
 import (
 	"maps"
 
+	containers "github.com/containerd/containerd/api/services/containers/v1"
 	"github.com/containerd/containerd/v2/core/metadata"
 	"github.com/containerd/containerd/v2/core/sandbox"
 	"github.com/containerd/containerd/v2/core/snapshots"
@@ -29,6 +30,9 @@ func fitForPodUsers(users *podusers.Manager, snapshotter string) {
 		all = maps.Clone(all)
 		all[snapshotter] = users.Snapshotter(all[snapshotter], metadata.NewLeaseManager(db))
 		return all, nil
+	})
+	wrap(uri(plugins.ServicePlugin, services.ContainersService), func(_ *plugin.InitContext, c containers.ContainersClient) (any, error) {
+		return podusers.ContainerStore(c), nil
 	})
 	wrap(uri(plugins.SandboxStorePlugin, "local"), func(_ *plugin.InitContext, s sandbox.Store) (any, error) {
 		return podusers.SandboxStore(s), nil

@@ -23,12 +23,13 @@ const imageVolumes = layout.ContainerdState + "/io.containerd.grpc.v1.cri/image-
 //
 // It mounts the root and takes it out of r. containerd unmounts it with the bundle.
 func Container(r *taskapi.CreateTaskRequest, s *specs.Spec) error {
-	if len(s.Linux.UIDMappings) != 1 || len(s.Linux.GIDMappings) != 1 {
+	if len(s.Linux.UIDMappings) == 0 || len(s.Linux.GIDMappings) == 0 {
 		return nil
 	}
-	b := idpool.Block{UID: s.Linux.UIDMappings[0].HostID, GID: s.Linux.GIDMappings[0].HostID, Size: s.Linux.UIDMappings[0].Size}
-	// CRI carries one line of a map, and a small block has two.
-	s.Linux.UIDMappings, s.Linux.GIDMappings = b.UIDs(), b.GIDs()
+	b := idpool.Block{UID: s.Linux.UIDMappings[0].HostID, GID: s.Linux.GIDMappings[0].HostID}
+	for _, line := range s.Linux.UIDMappings {
+		b.Size += line.Size
+	}
 	for i := range s.Mounts {
 		switch m := &s.Mounts[i]; {
 		case len(m.UIDMappings) > 0 && strings.HasPrefix(m.Source, layout.ContainerdRoot+"/"):
