@@ -65,6 +65,9 @@ func readArchive(ctx context.Context, cs content.Store, r io.Reader) ([]archived
 	var all []archived
 	for _, img := range named {
 		id, err := check(ctx, cs, img.Target)
+		if err == nil {
+			err = checkPlainLayers(ctx, cs, img.Target)
+		}
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", img.Name, err)
 		}
@@ -181,4 +184,25 @@ func check(ctx context.Context, cs content.Store, target ocispec.Descriptor) (di
 		return "", fmt.Errorf("the archive has no image for %s", platforms.DefaultString())
 	}
 	return id, err
+}
+
+// checkPlainLayers compares uncompressed layers with the image's config. A
+// docker-archive has no other digests, and unpacking skips, unchecked, a layer
+// that the node already has.
+func checkPlainLayers(ctx context.Context, cs content.Store, target ocispec.Descriptor) error {
+	manifest, err := images.Manifest(ctx, cs, target, platforms.Default())
+	if err != nil {
+		return err
+	}
+	diffIDs, err := images.RootFS(ctx, cs, manifest.Config)
+	if err != nil {
+		return err
+	}
+	for i, layer := range manifest.Layers {
+		plain := layer.MediaType == images.MediaTypeDockerSchema2Layer || layer.MediaType == ocispec.MediaTypeImageLayer
+		if plain && i < len(diffIDs) && layer.Digest != diffIDs[i] {
+			return fmt.Errorf("the archive is corrupt: layer %d has digest %s, not %s", i+1, layer.Digest, diffIDs[i])
+		}
+	}
+	return nil
 }

@@ -54,6 +54,9 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	if warnings, err := mount.CleanupTempMounts(0); err != nil || len(warnings) > 0 {
 		log.G(ctx).WithError(err).Warnf("remove old temporary mounts: %v", warnings)
 	}
+	if err := linkShims(); err != nil {
+		return err
+	}
 	srv, err := server.New(ctx, config)
 	if err != nil {
 		return fmt.Errorf("start containerd: %w", err)
