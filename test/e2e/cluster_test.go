@@ -24,6 +24,12 @@ type clusterSpec struct {
 	prepare func(s terminal)
 }
 
+// stateDir is where kelp keeps a user's clusters, from their home.
+const stateDir = ".local/share/kelp"
+
+// ordinary is a user with the usual 65536 subordinate IDs.
+var ordinary testhost.UserOptions
+
 var upCommand = fmt.Sprintf("kelp up --timeout %v", patience)
 
 // newCluster starts a cluster that only this test uses.
@@ -60,10 +66,14 @@ type lazyCluster struct {
 }
 
 // shared is what most tests need. The node sees ~/share as /mnt/share, and
-// ~/reference as /mnt/reference, read-only.
+// ~/reference as /mnt/reference, read-only. Its owner is logged in to the
+// private registry, but has not told kelp to use that.
 var shared = &lazyCluster{spec: clusterSpec{
-	flags:   "--mount ~/share:/mnt/share --mount ~/reference:/mnt/reference:ro",
-	prepare: func(s terminal) { s.run("mkdir share reference") },
+	flags: "--mount ~/share:/mnt/share --mount ~/reference:/mnt/reference:ro",
+	prepare: func(s terminal) {
+		s.run("mkdir share reference")
+		s.dockerLogin()
+	},
 }}
 
 // sharedCluster joins the shared cluster. The test must leave the node, and
@@ -123,7 +133,7 @@ func (s terminal) report() {
 		kubectl --request-timeout 20s get events --sort-by .lastTimestamp | tail -n 25
 		for component in keeper agent init containerd control-plane node; do
 			echo "--- kelp logs $component"
-			timeout 30 kelp logs $component | tail -n 15 | cut -c -400
+			timeout 30 kelp logs $component --tail 15 | cut -c -400
 		done`).stdout)
 }
 

@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -21,7 +22,11 @@ import (
 
 // patience bounds every wait. It is far more than any needs, because the
 // machine may be loaded: speed is for benchmarks to judge.
-const patience = 5 * time.Minute
+var patience = 5 * time.Minute
+
+func init() {
+	flag.DurationVar(&patience, "patience", patience, "how long to wait for anything; lower it to see a failure sooner")
+}
 
 // A terminal runs bash scripts as one user, for one test. A script stops at
 // the first command that fails, and gets further arguments as $1, $2 and so on.
@@ -190,12 +195,18 @@ type job struct {
 // start runs a script in the background.
 func (s terminal) start(script string, args ...string) job {
 	s.t.Helper()
+	return s.startWith(script, args, func(*testhost.Cmd) {})
+}
+
+func (s terminal) startWith(script string, args []string, adjust func(*testhost.Cmd)) job {
+	s.t.Helper()
 	log, err := os.CreateTemp(lan.Dir(), "job-*")
 	check(s.t, err)
 	defer log.Close()
 	ctx, cancel := context.WithTimeout(s.t.Context(), 4*patience)
 	cmd := s.bash(ctx, script, args)
 	cmd.Stdout, cmd.Stderr = log, log
+	adjust(cmd)
 	s.t.Cleanup(func() {
 		cancel()
 		_ = cmd.Wait() // a test that cares has called wait

@@ -6,10 +6,14 @@
 //	8443, HTTPS        if /tls has tls.crt and tls.key: an admission webhook
 //	                   at /admit, and the API group greetings.example.com/v1
 //
+// As "server get URL" it instead prints the status of one request, which
+// busybox cannot make over modern TLS.
+//
 // It is built by itself, so it may import only the standard library.
 package main
 
 import (
+	"crypto/tls"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -22,6 +26,11 @@ import (
 )
 
 func main() {
+	if len(os.Args) == 3 && os.Args[1] == "get" {
+		client := http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
+		fmt.Println(must(client.Get(os.Args[2])).Status)
+		return
+	}
 	serveTCP(":7007", func(c net.Conn) { _, _ = io.Copy(c, c) })
 	serveUDP(":7007", func(data []byte, _ net.Addr) []byte { return data })
 	serveTCP(":7008", func(c net.Conn) { _, _ = io.WriteString(c, identify(c.RemoteAddr().String())) })
