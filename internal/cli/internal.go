@@ -2,10 +2,12 @@ package cli
 
 import (
 	"context"
+	"io"
 	"os"
 	"os/signal"
 	"syscall"
 
+	"kelp/internal/cgroup"
 	"kelp/internal/cluster"
 	"kelp/internal/host"
 	"kelp/internal/keeper"
@@ -28,6 +30,8 @@ func runInternal(args []string, streams Streams) (code int, ok bool) {
 		if daemon("kelp-keeper", keeper.Main) != nil {
 			return 1, true
 		}
+	case role == cgroup.IdleEntry:
+		_, err = io.Copy(io.Discard, streams.In)
 	case role == agent.Word:
 		err = daemon("kelp-agent", agent.Main)
 	case role == host.TrialEntry && len(args) == 2:

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"kelp/internal/cluster"
+	"kelp/internal/host"
 	"kelp/internal/state"
 	"kelp/internal/untrusted"
 )
@@ -49,6 +50,12 @@ func printStatus(w io.Writer, s cluster.Status) {
 	if s.IDBlocks != nil {
 		field("ID blocks", s.IDBlocks.String())
 	}
+	if s.Cgroups != nil {
+		limits, _ := host.DescribeLimits(s.Cgroups.Controllers)
+		field("Cgroups", cmp.Or(strings.Join(s.Cgroups.Controllers, ", "), "none"))
+		field("Limits", limits)
+	}
+	field("Service", s.Service)
 	for _, m := range s.Mounts {
 		field("Mount", m.String())
 	}

@@ -15,6 +15,7 @@ import (
 	"kelp/internal/config"
 	"kelp/internal/kubeconfig"
 	"kelp/internal/state"
+	"kelp/internal/systemd"
 	"kelp/internal/version"
 )
 
@@ -73,7 +74,13 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 	a.progress.say(fmt.Sprintf("Cluster %q is up in %.1fs: Kubernetes %s, context %s.\nTry: %s",
 		c.Name, time.Since(began).Seconds(), version.Kubernetes, c.Context(), cluster.Command(c, "kubectl get nodes")))
 	if f.foreground {
+		if err := systemd.NotifyReady(); err != nil {
+			a.progress.Note("cannot tell systemd that the cluster is up: " + err.Error())
+		}
 		return started.Hold(ctx, a.progress)
+	}
+	if cluster.HasService(c) {
+		a.progress.Note(fmt.Sprintf("the cluster runs outside %s, so nothing restarts it; %s hands it back", cluster.ServiceName(c), cluster.Command(c, "service install")))
 	}
 	return nil
 }

@@ -29,6 +29,12 @@ func Delete(ctx context.Context, c state.Cluster, p Progress) error {
 	if _, err := c.Load(); errors.Is(err, state.ErrNewer) {
 		return err
 	}
+	// The service would make the cluster anew at the next boot.
+	if HasService(c) {
+		if _, err := UninstallService(ctx, c, p); err != nil {
+			return err
+		}
+	}
 	done := p.Step("Deleting the cluster")
 	if _, err := os.Lstat(c.Dir()); err == nil {
 		if err := discard(ctx, c, p); err != nil {

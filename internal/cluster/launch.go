@@ -74,12 +74,13 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	node := plan.Node{
 		Cluster: c.Name, Name: c.Name, Addresses: record.Addresses, Config: cfg,
 		UIDs: record.Node.IDs.UIDs.Size(), GIDs: record.Node.IDs.GIDs.Size(), Snapshotter: record.Node.Snapshotter,
+		Cgroups: caps.Cgroups.Controllers,
 		MoreIDs: caps.MoreIDs(cfg.UserNamespaces),
 	}
 	all := hostFiles(&node, record.Node.MachineID)
 	maps.Copy(all, files)
-	return keeper.Start(keeper.Launch{
-		Cluster: c, Record: record, Plan: node, Files: all, Payload: programs.Dir,
+	return keeper.Start(ctx, keeper.Launch{
+		Cluster: c, Record: record, Plan: node, Files: all, Payload: programs.Dir, CgroupSource: caps.Cgroups.Source,
 		Notes: slices.Concat(host.Warnings(checks), overlapNotes(record.Addresses, hostRanges), registryNotes),
 	}, lock, programs.Lock)
 }

@@ -32,6 +32,8 @@ type Status struct {
 	Snapshotter    string             `json:"snapshotter,omitempty"`
 	SubordinateIDs uint32             `json:"subordinateIDs"`
 	IDBlocks       *IDBlocks          `json:"idBlocks,omitempty"`
+	Cgroups        *keeper.Cgroups    `json:"cgroups,omitempty"`
+	Service        string             `json:"service,omitempty"`
 	Mounts         []config.Mount     `json:"mounts,omitempty"`
 	Components     []supervise.Status `json:"components,omitempty"`
 	Ports          []ports.Result     `json:"ports,omitempty"`
@@ -48,6 +50,9 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 	}
 	s.Created, s.APIServer, s.Mounts = record.Created, record.Server(), record.Config.Mounts
 	s.Snapshotter, s.SubordinateIDs = record.Node.Snapshotter, record.Node.IDs.UIDs.Size()-1
+	if HasService(c) {
+		s.Service = ServiceName(c)
+	}
 	for _, family := range record.Addresses.Families() {
 		s.PodCIDRs, s.ServiceCIDRs = append(s.PodCIDRs, family.Pods.String()), append(s.ServiceCIDRs, family.Services.String())
 	}
@@ -57,7 +62,7 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 	switch live, err := client(c).Status(ctx); {
 	case err == nil:
 		s.State, s.Kubernetes, s.Mounts = live.State, live.Kubernetes, live.Config.Mounts
-		record.Config = live.Config
+		record.Config, s.Cgroups = live.Config, live.Cgroups
 		s.NetworkDriver, s.Components, s.Ports, s.Notes = live.NetworkDriver, live.Components, live.Ports, live.Notes
 	case !errors.Is(err, keeper.ErrAbsent):
 		s.Notes = []string{err.Error()}

@@ -83,7 +83,8 @@ func (c Capabilities) Checks() []Check {
 	for _, note := range c.NetworkNotes {
 		checks = append(checks, Check{"network", Warning, note, ""})
 	}
-	return append(checks, c.checkCgroups(), c.checkOpenFiles())
+	checks = append(append(checks, c.checkCgroups()), c.checkLogout()...)
+	return append(checks, c.checkOpenFiles())
 }
 
 func (c Capabilities) switchRemedy(otherwise string) string {
@@ -172,10 +173,6 @@ func (c Capabilities) checkNetwork() Check {
 		return Check{name, Failed, string(c.Inside.Network), c.switchRemedy("")}
 	}
 	return Check{name, OK, "veth, nftables and tproxy work", ""}
-}
-
-func (c Capabilities) checkCgroups() Check {
-	return Check{"cgroups", Warning, "pods run without cgroups: their CPU, memory and PID limits are not enforced", ""}
 }
 
 func (c Capabilities) checkOpenFiles() Check {

@@ -43,6 +43,7 @@ type Capabilities struct {
 	Writable  Trial
 	FreeBytes uint64
 	Inside    Inside
+	Cgroups   Cgroups
 	OpenFiles uint64
 	// NetworkNotes say what the host's network settings cost.
 	NetworkNotes []string
@@ -67,7 +68,7 @@ type Switch struct{ Name, Wanted string }
 // Probe examines the host. Its trials use a folder below temp, which is on the
 // file system of the state folder.
 func Probe(ctx context.Context, temp string) Capabilities {
-	c := Capabilities{User: currentUser(ctx), RealRoot: IsRealRoot(), Folder: filepath.Dir(temp)}
+	c := Capabilities{User: CurrentUser(ctx), RealRoot: IsRealRoot(), Folder: filepath.Dir(temp)}
 	var name unix.Utsname
 	if unix.Uname(&name) == nil {
 		c.Kernel = unix.ByteSliceToString(name.Release[:])
@@ -81,6 +82,8 @@ func Probe(ctx context.Context, temp string) Capabilities {
 	if c.RealRoot {
 		return c
 	}
+
+	c.Cgroups = tryCgroups(ctx, c.User)
 
 	err := os.MkdirAll(temp, 0o700)
 	var dir string
@@ -145,7 +148,8 @@ type User struct {
 // String is the user as /etc/subuid may name them.
 func (u User) String() string { return cmp.Or(u.Name, fmt.Sprint(u.UID)) }
 
-func currentUser(ctx context.Context) User {
+// CurrentUser looks up who runs kelp.
+func CurrentUser(ctx context.Context) User {
 	u := User{UID: uint32(os.Getuid()), GID: uint32(os.Getgid())}
 	id := strconv.Itoa(os.Getuid())
 	if entry, err := user.LookupId(id); err == nil {

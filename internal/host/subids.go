@@ -73,4 +73,4 @@ func newMap(own uint32, ranges []userns.Range) userns.Map {
 }
 
 // GrantedIDs returns the IDs that the user holds now, without trying them.
-func GrantedIDs(ctx context.Context) userns.IDs { return grantedIDs(ctx, currentUser(ctx)) }
+func GrantedIDs(ctx context.Context) userns.IDs { return grantedIDs(ctx, CurrentUser(ctx)) }

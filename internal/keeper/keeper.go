@@ -73,6 +73,11 @@ func Main(ctx context.Context) error {
 
 	k.log.Printf("starting cluster %s", k.launch.Cluster.Name)
 	err := k.run(ctx)
+	if k.launch.Cgroup != "" {
+		if err := k.launch.Cgroup.Release(); err != nil {
+			k.log.Printf("remove the node's cgroups: %v", err)
+		}
+	}
 	if err != nil {
 		k.log.Printf("failed: %v", err)
 		// Nobody may be listening any more.
@@ -95,6 +100,7 @@ func (k *keeper) run(ctx context.Context) error {
 	box, err := sandbox.Start(sandbox.Spec{
 		Stage: node.Stage(), Payload: k.launch.Payload, Data: node.Data(),
 		Mounts: k.launch.Plan.Config.Mounts, Hide: string(k.launch.Cluster.Home), IDs: k.launch.Record.Node.IDs,
+		Cgroup:   k.launch.Cgroup,
 		Log:      k.logWriter(Init),
 		OnStatus: func(s []supervise.Status) { k.update(func() { k.inside = s }) },
 	})

@@ -1,6 +1,7 @@
 package keeper
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"kelp/internal/cgroup"
 	"kelp/internal/plan"
 	"kelp/internal/state"
 	"kelp/internal/userns"
@@ -36,6 +38,10 @@ type Launch struct {
 	Plan    plan.Node    `json:"plan"`
 	Files   plan.Files   `json:"files"`
 	Payload string       `json:"payload"`
+	// CgroupSource is where the node's cgroup comes from, if it gets one. Start
+	// takes it, and fills in Cgroup.
+	CgroupSource cgroup.Source  `json:"cgroupSource"`
+	Cgroup       cgroup.Subtree `json:"cgroup"`
 	// Notes say what this host costs.
 	Notes []string `json:"notes"`
 }
@@ -49,7 +55,7 @@ type Child struct {
 
 // Start starts a keeper, which takes over both locks. Until Detach, it ends
 // with this process.
-func Start(launch Launch, lock, payloadLock *os.File) (*Child, error) {
+func Start(ctx context.Context, launch Launch, lock, payloadLock *os.File) (*Child, error) {
 	node := launch.Cluster.Node()
 	if err := errors.Join(os.MkdirAll(node.Logs(), 0o700), os.MkdirAll(node.Stage(), 0o700), os.MkdirAll(node.Data(), 0o755), os.Chmod(node.Data(), 0o755)); err != nil {
 		return nil, err
@@ -90,6 +96,13 @@ func Start(launch Launch, lock, payloadLock *os.File) (*Child, error) {
 			c.err = fmt.Errorf("the keeper ended: %w", err)
 		}
 	}()
+	if launch.CgroupSource != "" {
+		if launch.Cgroup, err = cgroup.Take(ctx, launch.CgroupSource, launch.Cluster.Name, cmd.Process.Pid); err != nil {
+			_ = cmd.Process.Kill()
+			c.Abort()
+			return nil, fmt.Errorf("give the cluster a cgroup: %w", err)
+		}
+	}
 	// If this fails the keeper has ended, and Err says why.
 	_ = json.NewEncoder(c.input).Encode(launch)
 	return c, nil

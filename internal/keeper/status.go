@@ -44,8 +44,17 @@ type Status struct {
 	Config        config.Config      `json:"config"`
 	Components    []supervise.Status `json:"components"`
 	NetworkDriver string             `json:"networkDriver"`
+	Cgroups       *Cgroups           `json:"cgroups"`
 	Ports         []ports.Result     `json:"ports"`
 	Notes         []string           `json:"notes"`
+}
+
+// Cgroups is the node's share of the host's cgroups.
+type Cgroups struct {
+	// Controllers is empty on a node without cgroups.
+	Controllers []string `json:"controllers"`
+	// Path is the cgroup on the host that holds the whole cluster.
+	Path string `json:"path,omitempty"`
 }
 
 // update changes what the status is made of, and wakes its watchers.
@@ -80,6 +89,7 @@ func (k *keeper) snapshot() (Status, <-chan struct{}) {
 	s := Status{
 		Version: version.Kelp, Kubernetes: version.Kubernetes,
 		Config: k.launch.Plan.Config, Notes: k.launch.Notes,
+		Cgroups:    &Cgroups{Controllers: append([]string{}, k.launch.Plan.Cgroups...), Path: string(k.launch.Cgroup)},
 		Components: slices.Concat([]supervise.Status{{Name: Keeper, State: supervise.Running, PID: os.Getpid()}}, k.outside),
 	}
 	if k.box != nil {

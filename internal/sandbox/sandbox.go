@@ -27,6 +27,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"kelp/internal/cgroup"
 	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/plan"
@@ -48,6 +49,8 @@ type Spec struct {
 	Hide string
 	// IDs is the map of the caller's user namespace.
 	IDs userns.IDs
+	// Cgroup, if set, holds the cgroup that becomes the node's root.
+	Cgroup cgroup.Subtree
 	// Log takes init's own messages.
 	Log io.Writer
 	// OnStatus gets the statuses of the node's components, with PIDs as the
@@ -142,7 +145,12 @@ func (s *Sandbox) spawn(spec Spec, stderr *os.File) (statuses io.Reader, err err
 	if statuses, err = s.init.StdoutPipe(); err != nil {
 		return nil, err
 	}
-	if err := s.init.Start(); err != nil {
+	if spec.Cgroup == "" {
+		err = s.init.Start()
+	} else {
+		err = spec.Cgroup.InNode(s.init.Start)
+	}
+	if err != nil {
 		return nil, fmt.Errorf("create the node's namespaces: %w", err)
 	}
 	return statuses, nil

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -63,7 +64,20 @@ func stageMount(m config.Mount, target, hide string) error {
 	if m.ReadOnly {
 		return mount.ReadOnly(target)
 	}
-	return nil
+	return guardCgroups(target)
+}
+
+// guardCgroups makes the host's cgroups at and below target read-only. Those of
+// the keeper, and of the user's other programs, are the user's to write to.
+func guardCgroups(target string) error {
+	points, err := mount.Below(target)
+	for _, point := range points {
+		var st unix.Statfs_t
+		if unix.Statfs(point, &st) == nil && st.Type == unix.CGROUP2_SUPER_MAGIC {
+			err = errors.Join(err, mount.ReadOnly(point))
+		}
+	}
+	return err
 }
 
 // mask covers the folder hide in target, a bind mount of source.

@@ -39,7 +39,7 @@ func kubeletConfig(n *plan.Node) *kubeletv1beta1.KubeletConfiguration {
 		TLSPrivateKeyFile: layout.KubeletServer.File(),
 		Port:              layout.KubeletPort,
 
-		// The node has no cgroups of its own, and no say in the host's swap.
+		// The node may have no cgroups of its own, and has no say in the host's swap.
 		CgroupsPerQOS:          new(false),
 		EnforceNodeAllocatable: []string{"none"},
 		FailCgroupV1:           new(false),
@@ -74,7 +74,7 @@ func kubeletFlags(n *plan.Node) config.Flags {
 // kubeletServer resolves the kubelet's settings: upstream's defaults, kelp's
 // configuration, the user's drop-in, and last the flags.
 func kubeletServer(n *plan.Node) (*options.KubeletServer, error) {
-	versioned, err := upstream.Patch(kubeletConfig(n), "kubelet", n.Config.Kubelet.Config)
+	versioned, err := upstream.Patch(withCgroups(kubeletConfig(n), n), "kubelet", n.Config.Kubelet.Config)
 	if err != nil {
 		return nil, err
 	}
@@ -114,6 +114,7 @@ func newKubelet(ctx context.Context, n *plan.Node) (run func(context.Context) er
 	}
 	deps.CAdvisorInterface = newMachine(s.RootDirectory)
 	deps.VolumePlugins = spareUserMounts(refuseUnusableVolumes(deps.VolumePlugins), n.Config.Mounts)
+	useCgroups(s, deps, n)
 	gates.AddMetrics()
 	return func(ctx context.Context) error { return app.Run(ctx, s, deps, gates) }, nil
 }

@@ -22,6 +22,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"kelp/internal/cgroup"
 	"kelp/internal/runtime/owners"
 	"kelp/internal/runtime/proctree"
 	"kelp/internal/runtime/spec"
@@ -36,6 +37,8 @@ type service struct {
 	node spec.IDs
 	cpus cpuSet
 	tree proctree.Tree
+	// controllers are the node's cgroup controllers, if it has any.
+	controllers []string
 
 	mu         sync.Mutex
 	containers map[string]*container
@@ -43,12 +46,13 @@ type service struct {
 
 type container struct {
 	pid         int
+	cgroup      string
 	processes   *proctree.Group
 	memoryLimit atomic.Uint64
 }
 
 func newService(ctx context.Context, upstream taskapi.TTRPCTaskService, stopper shutdown.Service) (*service, error) {
-	s := &service{TTRPCTaskService: upstream, containers: map[string]*container{}}
+	s := &service{TTRPCTaskService: upstream, controllers: cgroup.OfNode(), containers: map[string]*container{}}
 	var err error
 	if s.node, err = spec.NodeIDs(); err != nil {
 		return nil, err
@@ -81,7 +85,8 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 	}
 	c := &container{}
 	c.memoryLimit.Store(spec.MemoryLimit(config.Linux.Resources))
-	spec.DropCgroups(config)
+	spec.FitCgroups(config, s.controllers)
+	c.cgroup = config.Linux.CgroupsPath
 	spec.AllowPing(config, s.node)
 	if err := spec.Write(r.Bundle, config); err != nil {
 		return nil, err
@@ -125,8 +130,8 @@ func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emp
 	return s.TTRPCTaskService.Exec(ctx, r)
 }
 
-// Update only notes the new limit, since there is no cgroup to give it to.
-func (s *service) Update(_ context.Context, r *taskapi.UpdateTaskRequest) (*emptypb.Empty, error) {
+// Update notes the new memory limit, and gives the limits to the cgroup if there is one.
+func (s *service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*emptypb.Empty, error) {
 	c, err := s.container(r.ID)
 	if err != nil {
 		return nil, err
@@ -138,7 +143,7 @@ func (s *service) Update(_ context.Context, r *taskapi.UpdateTaskRequest) (*empt
 	if resources.Memory != nil && resources.Memory.Limit != nil {
 		c.memoryLimit.Store(spec.MemoryLimit(&resources))
 	}
-	return &emptypb.Empty{}, nil
+	return s.updateCgroup(ctx, r, &resources)
 }
 
 // Pids lists the container's processes.

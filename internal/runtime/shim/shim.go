@@ -1,6 +1,6 @@
-// Package shim is containerd's runc shim for a node without cgroups. It wraps
+// Package shim is containerd's runc shim for a rootless node. It wraps
 // upstream's task service: specs are rewritten before runc reads them, and
-// what upstream would ask of a cgroup is answered from /proc.
+// what the node's cgroups, if it has any, cannot answer is read from /proc.
 package shim
 
 import (
@@ -57,8 +57,8 @@ func initTasks(ic *plugin.InitContext) (any, error) {
 }
 
 // hideCgroups makes upstream believe that no cgroups are mounted. It would
-// take the login's cgroup for each container's, spend one of the user's few
-// inotify instances on it, and report the login's OOM kills as the container's.
+// spend one of the user's 128 inotify instances on each container and, where
+// that has no cgroup of its own, report the login's OOM kills as the container's.
 // It looks once, so that look is made from a thread with another root.
 func hideCgroups() error {
 	// The thread below is thrown away, so it must not be the caller's, the main one.

@@ -18,6 +18,9 @@ func (s *service) Stats(_ context.Context, r *taskapi.StatsRequest) (*taskapi.St
 	if err != nil {
 		return nil, err
 	}
+	if s.kernelCountsMemory() {
+		return cgroupStats(c.cgroup)
+	}
 	data, err := typeurl.MarshalAnyToProto(metrics(c.processes.Usage(), c.memoryLimit.Load()))
 	if err != nil {
 		return nil, err

@@ -55,6 +55,11 @@ func Run(keeper io.Reader, statuses io.Writer) error {
 	case <-ctx.Done():
 		return nil
 	}
+	if len(b.Plan.Cgroups) > 0 {
+		if err := openCgroups(); err != nil {
+			return fmt.Errorf("divide the node's cgroup: %w", err)
+		}
+	}
 	if err := furnish(&b); err != nil {
 		return fmt.Errorf("build the node's root: %w", err)
 	}
