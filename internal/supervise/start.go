@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"runtime"
 	"sync"
 	"syscall"
 )
@@ -12,13 +13,21 @@ import (
 // StartFunc starts cmd. The channel yields how it ended, once.
 type StartFunc func(cmd *exec.Cmd) (<-chan syscall.WaitStatus, error)
 
-// StartChild is the StartFunc of an ordinary parent.
+// StartChild is the StartFunc of an ordinary parent. The child dies with it.
 func StartChild(cmd *exec.Cmd) (<-chan syscall.WaitStatus, error) {
-	if err := cmd.Start(); err != nil {
-		return nil, err
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
-	exited := make(chan syscall.WaitStatus, 1)
+	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
+	started, exited := make(chan error), make(chan syscall.WaitStatus, 1)
 	go func() {
+		// The signal comes when the starting thread ends, so keep that thread.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := cmd.Start()
+		if started <- err; err != nil {
+			return
+		}
 		_ = cmd.Wait()
 		var status syscall.WaitStatus
 		if cmd.ProcessState != nil {
@@ -26,7 +35,7 @@ func StartChild(cmd *exec.Cmd) (<-chan syscall.WaitStatus, error) {
 		}
 		exited <- status
 	}()
-	return exited, nil
+	return exited, <-started
 }
 
 // Reaper collects every child of PID 1, orphans included. A process that has
