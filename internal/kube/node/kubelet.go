@@ -115,6 +115,7 @@ func newKubelet(ctx context.Context, n *plan.Node) (run func(context.Context) er
 	deps.CAdvisorInterface = newMachine(s.RootDirectory)
 	deps.VolumePlugins = spareUserMounts(refuseUnusableVolumes(deps.VolumePlugins), n.Config.Mounts)
 	useCgroups(s, deps, n)
+	deps.VolumePlugins = explainMissingIDs(deps.VolumePlugins, n)
 	gates.AddMetrics()
 	return func(ctx context.Context) error { return app.Run(ctx, s, deps, gates) }, nil
 }
