@@ -5,6 +5,8 @@ run:
 
 linters:
   default: standard
+  # make lint runs go vet itself.
+  disable: [govet]
   exclusions:
     rules:
       # What Close reports matters only for written files, where it is checked.

@@ -9,7 +9,8 @@ WITH_TOOLS := env "PATH=$(TOOLS)/bin:$(PATH)"
 # Tests are compiled as the developer and run as root, to make test hosts; kelp
 # itself runs there as an ordinary user.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-GO_TEST := go test -vet=off -count=1 -exec '$(SUDO) $(WITH_TOOLS) CGO_ENABLED=0 "GOFLAGS=$(GOFLAGS)"' $(if $(RUN),-run '$(RUN)')
+GO_ENV = CGO_ENABLED=0 "GOFLAGS=$(GOFLAGS)" "GOMODCACHE=$(shell go env GOMODCACHE)"
+GO_TEST = go test -vet=off -count=1 -exec '$(SUDO) $(WITH_TOOLS) $(GO_ENV)' $(if $(RUN),-run '$(RUN)')
 # A -tags flag replaces the one in GOFLAGS.
 E2E_TAGS := $(patsubst -tags=%,%,$(filter -tags=%,$(GOFLAGS))),e2e
 

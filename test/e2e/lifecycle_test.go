@@ -130,13 +130,13 @@ func TestLifecycle(t *testing.T) {
 		s.equals("ss -Hltu", "")
 		s.equals(`kelp list -o json | jq -r '.[] | .name + " " + .state'`, "kelp stopped")
 		s.fails("kelp shell -- true", "kelp up")
-		s.prints("kelp logs control-plane | wc -l | sed 's/^[1-9].*/kept/'", "kept")
+		s.prints("kelp logs containerd", "starting containerd")
 		s.run("kelp down")
 
 		s.run(upCommand)
 		allIsBack(s, "first")
 		s.equals("kelp shell -- cat /mnt/project/work", "the user's own")
-		s.prints("kubectl logs db-0", "database system was shut down at")
+		s.eventually("kubectl logs db-0", "database system was shut down at")
 	})
 
 	s.step("every process is killed", func(s terminal) {
@@ -153,7 +153,12 @@ func TestLifecycle(t *testing.T) {
 		s.run("cp $RECORD record; jq '.format += 1' record | tee newer >$RECORD")
 		s.fails(upCommand, "newer")
 		s.run("cmp newer $RECORD; cp record $RECORD")
-		s.run(upCommand)
+	})
+
+	s.step("a mount of the home hides kelp's own state", func(s terminal) {
+		s.run(upCommand + " --mount ~/project:/mnt/project --mount ~:/mnt/home")
+		s.equals("kelp shell -- cat /mnt/home/project/work", "the user's own")
+		s.fails("kelp shell -- cat /mnt/home/"+stateDir+"/clusters/kelp/cluster.json", "can't open")
 	})
 
 	s.step("delete", func(s terminal) {

@@ -42,7 +42,11 @@ var hostCount atomic.Int32
 func newHost(t *testing.T) *testhost.Host {
 	t.Helper()
 	h := addHost(t)
-	t.Cleanup(func() { check(t, h.Close()) })
+	t.Cleanup(func() {
+		check(t, h.Close())
+		// Each home holds a cluster's programs and images.
+		check(t, os.RemoveAll(h.Root().Home))
+	})
 	return h
 }
 
