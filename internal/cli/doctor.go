@@ -29,7 +29,11 @@ func (a *app) doctor() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		checks := host.Probe(cmd.Context(), home.Temp()).Checks()
+		c, err := a.cluster()
+		if err != nil {
+			return err
+		}
+		checks := cluster.Checks(c, host.Probe(cmd.Context(), home.Temp()))
 		a.addBlocksInUse(cmd.Context(), checks)
 		report := struct {
 			OK     bool         `json:"ok"`

@@ -46,8 +46,12 @@ func printStatus(w io.Writer, s cluster.Status) {
 	field("Services", strings.Join(s.ServiceCIDRs, ", "))
 	field("Network", s.NetworkDriver)
 	field("Images", s.Snapshotter)
-	field("IDs", fmt.Sprintf("%d subordinate", s.SubordinateIDs))
-	if s.IDBlocks != nil {
+	if s.SubordinateIDs == 0 {
+		field("IDs", "single")
+	} else {
+		field("IDs", fmt.Sprintf("%d subordinate", s.SubordinateIDs))
+	}
+	if s.IDBlocks != nil && s.SubordinateIDs > 0 {
 		field("ID blocks", s.IDBlocks.String())
 	}
 	if s.Cgroups != nil {

@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"kelp/internal/mount"
 	"kelp/internal/payload"
 	"kelp/internal/state"
+	"kelp/internal/untrusted"
 	"kelp/internal/userns"
 )
 
@@ -41,7 +43,7 @@ func Delete(ctx context.Context, c state.Cluster, p Progress) error {
 			return err
 		}
 	}
-	if err := emptyTrash(ctx, c.Home); err != nil {
+	if err := emptyTrash(ctx, c, p); err != nil {
 		return err
 	}
 	if left, err := c.Home.Clusters(); err == nil && len(left) == 0 {
@@ -90,16 +92,26 @@ func refuseMounts(dir string) error {
 	return err
 }
 
-func emptyTrash(ctx context.Context, home state.Home) error {
-	entries, _ := os.ReadDir(home.Temp())
+// emptyTrash fails only for what is left of c. Another cluster's remains must
+// not stand in the way of every later delete.
+func emptyTrash(ctx context.Context, c state.Cluster, p Progress) error {
+	entries, _ := os.ReadDir(c.Home.Temp())
 	var errs []error
 	for _, entry := range entries {
-		if !strings.HasPrefix(entry.Name(), trashPrefix) {
+		name, ok := strings.CutPrefix(entry.Name(), trashPrefix)
+		if !ok {
 			continue
 		}
-		dir := filepath.Join(home.Temp(), entry.Name())
-		if err := removeAsOwner(ctx, dir); err != nil {
-			errs = append(errs, fmt.Errorf("remove %s: %w", dir, err))
+		dir := filepath.Join(c.Home.Temp(), entry.Name())
+		err := removeAsOwner(ctx, dir)
+		if err == nil {
+			continue
+		}
+		err = fmt.Errorf("remove %s: %w", dir, err)
+		if name[:max(strings.LastIndexByte(name, '-'), 0)] == c.Name || ctx.Err() != nil {
+			errs = append(errs, err)
+		} else {
+			p.Note(err.Error())
 		}
 	}
 	return errors.Join(errs...)
@@ -115,13 +127,13 @@ func removeAsOwner(ctx context.Context, dir string) error {
 		if Remove(dir) == nil {
 			return nil
 		}
-		return err
+		return explainLeftovers(dir, err)
 	}
 	defer context.AfterFunc(ctx, func() { _ = cmd.Process.Kill() })()
 	if err := cmd.Wait(); ctx.Err() != nil {
 		return fmt.Errorf("%w; run kelp delete again to finish", context.Cause(ctx))
 	} else if err != nil {
-		return fmt.Errorf("%s; if your subordinate IDs have changed, ask the admin to remove it", bytes.TrimSpace(stderr.Bytes()))
+		return explainLeftovers(dir, errors.New(untrusted.Text(strings.TrimSpace(stderr.String()))))
 	}
 	return nil
 }
@@ -132,6 +144,19 @@ func Remove(dir string) error {
 		if err := refuseMounts(dir); err != nil {
 			return err
 		}
+	}
+	if os.RemoveAll(dir) == nil {
+		return nil
+	}
+	// A file server, or a user with no namespace, heeds the modes of folders.
+	if root, err := os.OpenRoot(dir); err == nil {
+		defer root.Close()
+		_ = fs.WalkDir(root.FS(), ".", func(path string, entry fs.DirEntry, err error) error {
+			if err == nil && entry.IsDir() {
+				_ = root.Chmod(path, 0o700)
+			}
+			return nil
+		})
 	}
 	return os.RemoveAll(dir)
 }

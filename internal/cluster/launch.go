@@ -39,7 +39,7 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 
 	done := p.Step("Checking the host")
 	caps := host.Probe(ctx, c.Home.Temp())
-	checks := caps.Checks()
+	checks := Checks(c, caps)
 	if err := host.Refusal(checks); err != nil {
 		return nil, fmt.Errorf("%w\nFor the whole report: kelp doctor", err)
 	}
@@ -98,7 +98,7 @@ func decide(c state.Cluster, old *state.Record, cfg config.Config, caps host.Cap
 		_, _ = rand.Read(machineID)
 		return state.Record{
 			Format: state.Format, Name: c.Name, Created: time.Now().UTC().Truncate(time.Second), Addresses: addresses,
-			Node: state.NodeRecord{MachineID: hex.EncodeToString(machineID), IDs: caps.IDs, Snapshotter: caps.Snapshotter()},
+			Node: state.NodeRecord{MachineID: hex.EncodeToString(machineID), IDs: caps.UsableIDs(), Snapshotter: caps.Snapshotter()},
 		}, err
 	}
 
@@ -107,11 +107,8 @@ func decide(c state.Cluster, old *state.Record, cfg config.Config, caps host.Cap
 		return r, err
 	}
 	var err error
-	if r.Node.IDs.UIDs, err = r.Node.IDs.UIDs.Extend(caps.IDs.UIDs); err == nil {
-		r.Node.IDs.GIDs, err = r.Node.IDs.GIDs.Extend(caps.IDs.GIDs)
-	}
-	if err != nil {
-		return r, fmt.Errorf("cluster %q has files of IDs that you no longer hold: %w; ask the admin to restore them in /etc/subuid and /etc/subgid, or use another --name", c.Name, err)
+	if r.Node.IDs, err = keepIDs(c, r.Node.IDs, caps); err != nil {
+		return r, err
 	}
 	if r.Node.Snapshotter == "overlayfs" && !caps.Inside.Overlay.OK() {
 		return r, fmt.Errorf("cluster %q keeps its images in overlays, which no longer work here: %s; move %s back to where they did, or use another --name", c.Name, caps.Inside.Overlay, c.Home)

@@ -55,6 +55,9 @@ func (c Capabilities) MoreIDs(cfg config.UserNamespaces) string {
 // checkBlocks is no warning when there is no block, since most clusters need none.
 func (c Capabilities) checkBlocks() Check {
 	var cfg config.UserNamespaces
+	if c.UsableIDs().Single() {
+		return Check{BlocksCheck, OK, "none with a single ID, so pods with hostUsers: false are refused", ""}
+	}
 	if blocks := len(Pool(c.IDs, cfg)); blocks > 0 {
 		return Check{BlocksCheck, OK, fmt.Sprintf("room for %d blocks of %d, one for each pod with hostUsers: false", blocks, cfg.Size()), ""}
 	}

@@ -112,24 +112,6 @@ func (c Capabilities) checkMounts() Check {
 	return Check{name, OK, "tmpfs, proc, sysfs and cgroup2 can be mounted", ""}
 }
 
-// usualIDs is how many IDs images expect, nobody (65534) included.
-const usualIDs = 65536
-
-func (c Capabilities) checkIDs() Check {
-	const name = "subordinate IDs"
-	grant := fmt.Sprintf("ask the admin for a line such as %s:100000:65536, with a range that is free, in both /etc/subuid and /etc/subgid", c.User)
-	size := min(c.IDs.UIDs.Size(), c.IDs.GIDs.Size()) - 1
-	switch {
-	case !c.MapIDs.OK():
-		return Check{name, Failed, string(c.MapIDs), "ask the admin to install newuidmap and newgidmap (the package uidmap, or shadow-utils) with their set-ID bits"}
-	case c.IDs.Single():
-		return Check{name, Failed, fmt.Sprintf("%s has no subordinate IDs", c.User), grant}
-	case size < usualIDs-1:
-		return Check{name, Warning, fmt.Sprintf("only %d subordinate IDs: images and pods that use a higher ID will fail", size), grant}
-	}
-	return Check{name, OK, fmt.Sprintf("%d UIDs and %d GIDs", c.IDs.UIDs.Size()-1, c.IDs.GIDs.Size()-1), ""}
-}
-
 const elsewhere = "set KELP_HOME to a folder of yours on a local disk"
 
 func (c Capabilities) checkFolder() Check {
@@ -139,8 +121,6 @@ func (c Capabilities) checkFolder() Check {
 		return Check{name, Failed, fmt.Sprintf("cannot write to %s: %s", c.Folder, c.Writable), elsewhere}
 	case !c.Inside.Exec.OK():
 		return Check{name, Failed, fmt.Sprintf("%s is mounted noexec or forbids programs: %s", c.Folder, c.Inside.Exec), elsewhere}
-	case !c.IDs.Single() && !c.Inside.Chown.OK():
-		return Check{name, Failed, fmt.Sprintf("%s cannot hold files of subordinate IDs: %s", c.Folder, c.Inside.Chown), elsewhere}
 	}
 	return Check{name, OK, c.Folder, ""}
 }

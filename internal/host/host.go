@@ -29,6 +29,9 @@ type Capabilities struct {
 	Kernel   string
 	// IDs are the IDs that a namespace of this user can hold.
 	IDs userns.IDs
+	// StaysSingle is, for a cluster that was made with a single ID, the command
+	// that deletes it. Probe leaves it to the caller.
+	StaysSingle string
 	// FirstUngranted is the first ID above the subordinate IDs of all users.
 	FirstUngranted uint64
 	// MapIDs is the trial of the subordinate IDs that are granted, if any are.
@@ -100,7 +103,7 @@ func Probe(ctx context.Context, temp string) Capabilities {
 
 	c.Inside, err = tryInside(c.IDs, dir)
 	if errors.Is(err, userns.ErrHelper) {
-		c.MapIDs, c.IDs = trial(err), userns.IDs{UIDs: c.IDs.UIDs[:1], GIDs: c.IDs.GIDs[:1]}
+		c.MapIDs, c.IDs = trial(err), c.IDs.Own()
 		c.Inside, err = tryInside(c.IDs, dir)
 	}
 	if c.Namespaces = trial(err); err != nil || !c.Inside.Mounts.OK() {

@@ -43,6 +43,9 @@ type Node struct {
 // IP is the node's primary InternalIP.
 func (n *Node) IP() netip.Addr { return n.Addresses.IPv4.Node(n.Index) }
 
+// SingleID reports whether the user's own ID is the only one in the node.
+func (n *Node) SingleID() bool { return n.UIDs == 1 }
+
 // Controls reports whether the node has a cgroup controller, and so whether
 // the kernel enforces that kind of limit.
 func (n *Node) Controls(controller string) bool { return slices.Contains(n.Cgroups, controller) }

@@ -98,3 +98,6 @@ type IDs struct {
 
 // Single reports whether the namespace holds only the user's own ID.
 func (ids IDs) Single() bool { return ids.UIDs.Size() == 1 && ids.GIDs.Size() == 1 }
+
+// Own returns only the user's own IDs.
+func (ids IDs) Own() IDs { return IDs{ids.UIDs[:1:1], ids.GIDs[:1:1]} }

@@ -40,7 +40,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	}
 	go users.Run(ctx)
 	registerPuller(n.Snapshotter, puller)
-	registerAPI(passPullCredentials, keepReadOnly, users.Intercept)
+	registerAPI(passPullCredentials, keepReadOnly, refuseWithSingleID(n), users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
 
 	config := serverConfig(n)

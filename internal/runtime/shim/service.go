@@ -25,6 +25,7 @@ import (
 	"kelp/internal/cgroup"
 	"kelp/internal/runtime/owners"
 	"kelp/internal/runtime/proctree"
+	"kelp/internal/runtime/singleid"
 	"kelp/internal/runtime/spec"
 )
 
@@ -48,6 +49,7 @@ type container struct {
 	pid         int
 	cgroup      string
 	processes   *proctree.Group
+	ids         *singleid.Container
 	memoryLimit atomic.Uint64
 }
 
@@ -72,7 +74,7 @@ func (s *service) RegisterTTRPC(server *ttrpc.Server) error {
 }
 
 // Create fits the spec to the node, and tracks the new container.
-func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*taskapi.CreateTaskResponse, error) {
+func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *taskapi.CreateTaskResponse, err error) {
 	config, err := spec.Read(r.Bundle)
 	if err != nil {
 		return nil, err
@@ -80,10 +82,15 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (*ta
 	if err := owners.Container(r, config); err != nil {
 		return nil, err
 	}
-	if err := spec.CheckUser(config, s.node); err != nil {
+	c := &container{}
+	if c.ids, err = s.fitUser(ctx, r, config); err != nil {
 		return nil, err
 	}
-	c := &container{}
+	defer func() {
+		if err != nil {
+			c.ids.Close()
+		}
+	}()
 	c.memoryLimit.Store(spec.MemoryLimit(config.Linux.Resources))
 	spec.FitCgroups(config, s.controllers)
 	c.cgroup = config.Linux.CgroupsPath
@@ -122,6 +129,9 @@ func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emp
 	err := json.Unmarshal(r.GetSpec().GetValue(), &p)
 	if err != nil {
 		return nil, errgrpc.ToGRPCf(errdefs.ErrInvalidArgument, "read the process: %v", err)
+	}
+	if c, err := s.container(r.ID); err == nil {
+		c.ids.FitProcess(&p)
 	}
 	p.ExecCPUAffinity = &specs.CPUAffinity{Initial: s.cpus.String()}
 	if r.Spec.Value, err = json.Marshal(p); err != nil {
@@ -172,6 +182,7 @@ func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 	if c != nil {
 		c.kill(ctx)
 		c.processes.Close()
+		c.ids.Close()
 	}
 	return deleted, nil
 }

@@ -6,6 +6,7 @@ package shim
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -22,10 +23,18 @@ import (
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/runtime/proctree"
+	"kelp/internal/runtime/singleid"
 )
 
 // Main runs the shim as its command line says, and exits if that fails.
 func Main(ctx context.Context) {
+	if len(os.Args) > 1 && os.Args[1] == singleid.TracerEntry {
+		if err := singleid.Trace(os.Args[2:], os.Stdout); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(1)
+		}
+		return
+	}
 	// Upstream's packages register the daemon's plugins as they are imported.
 	registry.Reset()
 	registry.Register(&plugin.Registration{

@@ -63,6 +63,11 @@ func Run(keeper io.Reader, statuses io.Writer) error {
 	if err := furnish(&b); err != nil {
 		return fmt.Errorf("build the node's root: %w", err)
 	}
+	if b.Plan.SingleID() {
+		if err := ignoreChown(); err != nil {
+			return err
+		}
+	}
 
 	reaper := supervise.NewReaper()
 	if err := serveShell(reaper); err != nil {

@@ -1,0 +1,52 @@
+package cluster
+
+import (
+	"reflect"
+	"strings"
+	"testing"
+
+	"kelp/internal/config"
+	"kelp/internal/host"
+	"kelp/internal/state"
+	"kelp/internal/userns"
+)
+
+func TestKeepIDs(t *testing.T) {
+	with := func(ranges ...userns.Range) userns.IDs {
+		m := append(userns.Map{{Start: 1000, Count: 1}}, ranges...)
+		return userns.IDs{UIDs: m, GIDs: m}
+	}
+	old, earlier := userns.Range{Start: 200000, Count: 100}, userns.Range{Start: 100000, Count: 50}
+	ann := host.User{UID: 1000, GID: 1000}
+	for name, c := range map[string]struct {
+		had, want userns.IDs
+		caps      host.Capabilities
+		refusal   string
+	}{
+		"single stays single": {had: with(), want: with(), caps: host.Capabilities{User: ann, IDs: with(old)}},
+		"new IDs go last":     {had: with(old), want: with(old, earlier), caps: host.Capabilities{User: ann, IDs: with(earlier, old)}},
+		"moved":               {had: with(old), caps: host.Capabilities{User: ann, IDs: with(earlier)}, refusal: "restore 200000:100 in /etc/subuid and 200000:100 in /etc/subgid"},
+		"withdrawn":           {had: with(old), caps: host.Capabilities{User: ann, IDs: with()}, refusal: "restore 200000:100"},
+		"no helper":           {had: with(old), caps: host.Capabilities{User: ann, IDs: with(), MapIDs: "missing"}, refusal: "install newuidmap"},
+		"moved to NFS":        {had: with(old), caps: host.Capabilities{User: ann, IDs: with(old), Inside: host.Inside{Chown: "denied"}}, refusal: "KELP_HOME"},
+		"another group":       {had: with(), caps: host.Capabilities{User: host.User{UID: 1000, GID: 50}, IDs: with()}, refusal: "newgrp"},
+	} {
+		got, err := keepIDs(state.Cluster{Name: "kelp"}, c.had, c.caps)
+		if c.refusal == "" && (err != nil || !reflect.DeepEqual(got, c.want)) || c.refusal != "" && (err == nil || !strings.Contains(err.Error(), c.refusal)) {
+			t.Errorf("%s: got %v, %v", name, got, err)
+		}
+	}
+}
+
+func TestAFolderThatHoldsNoOwnersGivesASingleID(t *testing.T) {
+	m := userns.Map{{Start: 1000, Count: 1}, {Start: 100000, Count: 65536}}
+	caps := host.Capabilities{IDs: userns.IDs{UIDs: m, GIDs: m}, Inside: host.Inside{Chown: "denied"}}
+	record, err := decide(state.Cluster{}, nil, config.Config{}, caps, nil)
+	if err != nil || !record.Node.IDs.Single() {
+		t.Errorf("got %v, %v", record.Node.IDs, err)
+	}
+	checks := caps.Checks()
+	if warnings := strings.Join(host.Warnings(checks), "\n"); host.Refusal(checks) != nil || !strings.Contains(warnings, "cannot hold files of subordinate IDs") {
+		t.Errorf("got %v", checks)
+	}
+}
