@@ -48,4 +48,4 @@ wrapper() {
 	chmod 755 "$out/bin/$1"
 }
 wrapper kubectl "/kelp/payload/bin/kelp-kube kubectl"
-wrapper nft "/kelp/payload/lib/ld.so --library-path /kelp/payload/lib /kelp/payload/libexec/nft"
+wrapper nft "/kelp/payload/bin/kelp-nft /kelp/payload/lib/ld.so --library-path /kelp/payload/lib /kelp/payload/libexec/nft"

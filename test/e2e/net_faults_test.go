@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -142,6 +143,18 @@ func TestNetFaults(t *testing.T) {
 	})
 	s.step("ports and policies hold while the node restarts", func(s terminal) {
 		open := streams(s.t)
+		// The new kube-proxy writes all its rules at once, and these are more than
+		// fit in one transaction.
+		var ports []string
+		for port := range 1000 {
+			ports = append(ports, fmt.Sprintf("{name: p%d, port: %[1]d, targetPort: 7008}", port+1))
+		}
+		s.apply("{apiVersion: v1, kind: Service, metadata: {name: wide}, spec: {selector: {run: web}, ports: [" + strings.Join(ports, ", ") + "]}}")
+		wide := s.netAddrs("service wide", ".spec.clusterIP")[0]
+		waitFor(s.t, func() error {
+			_, err := netAsk(flooder, "tcp", wide, 1000, netSilence)
+			return err
+		})
 		kill(s, "node")
 		// The port opens only once the new process has taken over.
 		s.netService("late", "web", 17008, "type: LoadBalancer")

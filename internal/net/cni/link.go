@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
@@ -95,7 +96,24 @@ func pointToPoint(h *netlink.Handle, link netlink.Link, local, remote netip.Addr
 	if err := h.NeighSet(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: remote.AsSlice(), HardwareAddr: remoteMAC}); err != nil {
 		return err
 	}
-	return h.RouteAdd(&netlink.Route{LinkIndex: index, Dst: single(remote), Scope: netlink.SCOPE_LINK})
+	if err := h.RouteAdd(&netlink.Route{LinkIndex: index, Dst: single(remote), Scope: netlink.SCOPE_LINK}); err != nil {
+		return err
+	}
+	return awaitLocal(h, local)
+}
+
+// awaitLocal rarely waits. Even with no duplicate detection, an IPv6 address
+// takes packets only after a kernel thread has run, which a busy host delays.
+func awaitLocal(h *netlink.Handle, a netip.Addr) error {
+	for deadline := time.Now().Add(30 * time.Second); a.Is6(); time.Sleep(time.Millisecond) {
+		if routes, _ := h.RouteGet(a.AsSlice()); len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL {
+			break
+		}
+		if time.Now().After(deadline) {
+			return fmt.Errorf("the kernel does not put %s to use", a)
+		}
+	}
+	return nil
 }
 
 // tuneIPv6 leaves the node's end no link-local address, which would be a way

@@ -45,7 +45,11 @@ func (e *enforcer) apply(ctx context.Context, rs ruleset) error {
 	table := ""
 	if len(rs.guards) > 0 {
 		table = fmt.Sprint(tablePrefix, next)
-		if err := render(rs, table).Run(ctx); err != nil {
+		body, hooks := render(rs, table)
+		if err = body.Run(ctx); err == nil {
+			err = hooks.Run(ctx)
+		}
+		if err != nil {
 			// So that retries do not pile up halves. The next success would remove it too.
 			_ = deleteTables(ctx, table)
 			return err

@@ -35,16 +35,16 @@ type renderer struct {
 	sets map[string]bool
 }
 
-// render gives the script that creates the table. No packet sees the table
-// until its last transaction adds the hooks.
-func render(rs ruleset, name string) *nft.Script {
+// render gives the two scripts that create the table. The first can take many
+// transactions, but no packet sees the table until the second, which is short.
+func render(rs ruleset, name string) (body, hooks nft.Script) {
 	r := renderer{table: "inet " + name, sets: map[string]bool{}}
 	r.Add("create table %s", r.table)
 	r.addSets(rs)
 	r.addGuards(rs)
-	r.Break()
+	body, r.Script = r.Script, nft.Script{}
 	r.addHooks(rs)
-	return &r.Script
+	return body, r.Script
 }
 
 func (r *renderer) addSets(rs ruleset) {

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/containernetworking/cni/libcni"
 	current "github.com/containernetworking/cni/pkg/types/100"
@@ -164,7 +165,8 @@ func (h *Host) Do(f func() error) error {
 	return err
 }
 
-// IP runs commands of ip(8) in the namespace.
+// IP runs commands of ip(8) in the namespace, and waits until the addresses
+// that they add can be used.
 func (h *Host) IP(commands ...string) error {
 	return h.Do(func() error {
 		for _, c := range commands {
@@ -172,7 +174,12 @@ func (h *Host) IP(commands ...string) error {
 				return fmt.Errorf("ip %s: %w: %s", c, err, out)
 			}
 		}
-		return nil
+		for deadline := time.Now().Add(Patience); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+			if out, err := exec.Command("ip", "-6", "address", "show", "scope", "global", "tentative").Output(); err != nil || len(out) == 0 {
+				return err
+			}
+		}
+		return errors.New("an IPv6 address stays tentative")
 	})
 }
 
