@@ -31,6 +31,9 @@ func Install(ctx context.Context, n *plan.Node, api kubernetes.Interface) error 
 	if err := installRBAC(ctx, api); err != nil {
 		return err
 	}
+	if err := ensure(ctx, api.RbacV1().ClusterRoles(), metricsReader()); err != nil {
+		return err
+	}
 	if err := ensure(ctx, api.CoreV1().Services(metav1.NamespaceSystem), dnsService(n)); err != nil {
 		return err
 	}

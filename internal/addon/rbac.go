@@ -59,3 +59,11 @@ func roleIsCurrent(ctx context.Context, api kubernetes.Interface, want *rbacappl
 	have, err := rbacapply.ExtractClusterRole(stored, ApplyOptions.FieldManager)
 	return err == nil && reflect.DeepEqual(have.Rules, want.Rules)
 }
+
+// metricsReader lets whoever may view a namespace run kubectl top there.
+func metricsReader() *rbacv1.ClusterRole {
+	return &rbacv1.ClusterRole{
+		ObjectMeta: metav1.ObjectMeta{Name: "kelp:metrics-reader", Labels: map[string]string{"rbac.authorization.k8s.io/aggregate-to-view": "true"}},
+		Rules:      []rbacv1.PolicyRule{{APIGroups: []string{"metrics.k8s.io"}, Resources: []string{"nodes", "pods"}, Verbs: []string{"get", "list", "watch"}}},
+	}
+}

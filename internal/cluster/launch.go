@@ -74,8 +74,9 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	node := plan.Node{
 		Cluster: c.Name, Name: c.Name, Addresses: record.Addresses, Config: cfg,
 		UIDs: record.Node.IDs.UIDs.Size(), GIDs: record.Node.IDs.GIDs.Size(), Snapshotter: record.Node.Snapshotter,
-		Cgroups: caps.Cgroups.Controllers,
-		MoreIDs: caps.MoreIDs(cfg.UserNamespaces),
+		Cgroups:   caps.Cgroups.Controllers,
+		Allowance: caps.Allowance,
+		MoreIDs:   caps.MoreIDs(cfg.UserNamespaces),
 	}
 	all := hostFiles(&node, record.Node.MachineID)
 	maps.Copy(all, files)

@@ -84,7 +84,7 @@ func (c Capabilities) Checks() []Check {
 		checks = append(checks, Check{"network", Warning, note, ""})
 	}
 	checks = append(append(checks, c.checkCgroups()), c.checkLogout()...)
-	return append(checks, c.checkOpenFiles())
+	return append(checks, c.checkAllowance(), c.checkOpenFiles())
 }
 
 func (c Capabilities) switchRemedy(otherwise string) string {

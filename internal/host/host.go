@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/net/uplink"
+	"kelp/internal/plan"
 	"kelp/internal/userns"
 )
 
@@ -48,6 +49,7 @@ type Capabilities struct {
 	Inside    Inside
 	Cgroups   Cgroups
 	OpenFiles uint64
+	Allowance plan.Allowance
 	// NetworkNotes say what the host's network settings cost.
 	NetworkNotes []string
 }
@@ -82,6 +84,7 @@ func Probe(ctx context.Context, temp string) Capabilities {
 	}
 	c.IDs, c.NetworkNotes = grantedIDs(ctx, c.User), uplink.HostNotes()
 	c.FirstUngranted = firstUngranted()
+	c.Allowance = allowance()
 	if c.RealRoot {
 		return c
 	}

@@ -36,8 +36,17 @@ type Node struct {
 	// write to, such as "cpu", "memory" and "pids". A host may delegate only
 	// some. With none, the node makes no cgroups at all.
 	Cgroups []string `json:"cgroups,omitempty"`
+	// Allowance is what kelp was started with of the machine.
+	Allowance Allowance `json:"allowance,omitzero"`
 	// Config is the user's configuration, checked.
 	Config config.Config `json:"config"`
+}
+
+// Allowance is a share of a machine, such as a batch job's. A field is 0 where
+// the share is the whole.
+type Allowance struct {
+	CPUs        int    `json:"cpus,omitempty"`
+	MemoryBytes uint64 `json:"memoryBytes,omitempty"`
 }
 
 // IP is the node's primary InternalIP.

@@ -12,12 +12,15 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
+	"k8s.io/apiserver/pkg/server"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
 	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
 
+	"kelp/internal/addon/metrics"
 	"kelp/internal/config"
 	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
@@ -99,8 +102,39 @@ func newAPIServer(n *plan.Node) (run func(context.Context) error, err error) {
 		}
 		utilfeature.DefaultMutableFeatureGate.AddMetrics()
 		globals.AddMetrics()
-		return app.Run(ctx, completed)
+		return serveAPI(ctx, completed)
 	}, nil
+}
+
+// serveAPI is upstream's Run, with the metrics API added before it starts.
+func serveAPI(ctx context.Context, o options.CompletedOptions) (err error) {
+	if o.InformerName, err = cache.NewInformerName("kube-apiserver"); err != nil {
+		return err
+	}
+	config, err := app.NewConfig(o)
+	if err != nil {
+		return err
+	}
+	completed, err := config.Complete()
+	if err != nil {
+		return err
+	}
+	aggregator, err := app.CreateServerChain(completed)
+	if err != nil {
+		return err
+	}
+	builtIn, ok := aggregator.GenericAPIServer.NextDelegate().(*server.GenericAPIServer)
+	if !ok {
+		return errors.New("the aggregator does not lead to the built-in APIs")
+	}
+	if err := metrics.Install(builtIn, config.KubeAPIs.ControlPlane.VersionedInformers); err != nil {
+		return fmt.Errorf("add the metrics API: %w", err)
+	}
+	prepared, err := aggregator.PrepareRun()
+	if err != nil {
+		return err
+	}
+	return prepared.Run(ctx)
 }
 
 func writeEncryptionConfig() error {

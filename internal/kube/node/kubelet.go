@@ -112,10 +112,13 @@ func newKubelet(ctx context.Context, n *plan.Node) (run func(context.Context) er
 	if err != nil {
 		return nil, fmt.Errorf("kubelet: %w", err)
 	}
-	deps.CAdvisorInterface = newMachine(s.RootDirectory)
+	deps.CAdvisorInterface = withAllowance(newMachine(s.RootDirectory), n.Allowance)
 	deps.VolumePlugins = spareUserMounts(refuseUnusableVolumes(deps.VolumePlugins), n.Config.Mounts)
 	useCgroups(s, deps, n)
 	deps.VolumePlugins = explainMissingIDs(deps.VolumePlugins, n)
+	if len(n.Cgroups) == 0 {
+		allowResize(deps)
+	}
 	gates.AddMetrics()
 	return func(ctx context.Context) error { return app.Run(ctx, s, deps, gates) }, nil
 }

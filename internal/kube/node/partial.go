@@ -95,14 +95,10 @@ func (p partialPods) possible(r cm.ResourceConfig) *cm.ResourceConfig {
 
 // GetPodCgroupConfig reports a limit that has no controller as the pod wants it.
 func (p partialPods) GetPodCgroupConfig(pod *corev1.Pod, resource corev1.ResourceName) (*cm.ResourceConfig, error) {
-	switch wanted := p.wanted(pod); {
-	case p.node.Controls(string(resource)):
+	if p.node.Controls(string(resource)) {
 		return p.cgroups.GetCgroupConfig(p.name(pod), resource)
-	case resource == corev1.ResourceMemory:
-		return &cm.ResourceConfig{Memory: wanted.Memory}, nil
-	default:
-		return &cm.ResourceConfig{CPUShares: wanted.CPUShares, CPUQuota: wanted.CPUQuota, CPUPeriod: wanted.CPUPeriod}, nil
 	}
+	return asWanted(pod, resource, p.config), nil
 }
 
 func (p partialPods) SetPodCgroupConfig(log klog.Logger, pod *corev1.Pod, r *cm.ResourceConfig) error {

@@ -1,7 +1,6 @@
 package proctree
 
 import (
-	"os"
 	"strconv"
 	"strings"
 	"time"
@@ -30,21 +29,23 @@ type Memory struct {
 
 // Usage reads what the container uses now.
 func (g *Group) Usage() Usage {
+	return g.usage(func() []process { return g.tree.members(g) })
+}
+
+func (g *Group) usage(list func() []process) Usage {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	members := g.tree.members(g)
+	members := list()
 	total := g.meter.add(members)
 	u := Usage{
 		User:        time.Duration(total.userTicks) * tick,
 		System:      time.Duration(total.systemTicks) * tick,
 		MinorFaults: total.minorFaults,
 		MajorFaults: total.majorFaults,
+		Memory:      memoryOf(members),
 	}
 	for _, p := range members {
 		u.Threads += p.threads
-		// A process that has ended since has no memory.
-		data, _ := os.ReadFile(procPath(p.pid, "smaps_rollup"))
-		u.addRollup(string(data))
 	}
 	return u
 }

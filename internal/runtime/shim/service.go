@@ -51,6 +51,7 @@ type container struct {
 	processes   *proctree.Group
 	ids         *singleid.Container
 	memoryLimit atomic.Uint64
+	memoryWatch memoryWatch
 }
 
 func newService(ctx context.Context, upstream taskapi.TTRPCTaskService, stopper shutdown.Service) (*service, error) {
@@ -114,6 +115,7 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.containers[r.ID] = c
+	s.watchMemory(ctx, c)
 	return created, nil
 }
 
@@ -152,6 +154,7 @@ func (s *service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*em
 	}
 	if resources.Memory != nil && resources.Memory.Limit != nil {
 		c.memoryLimit.Store(spec.MemoryLimit(&resources))
+		s.watchMemory(ctx, c)
 	}
 	return s.updateCgroup(ctx, r, &resources)
 }
@@ -180,6 +183,7 @@ func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 	delete(s.containers, r.ID)
 	s.mu.Unlock()
 	if c != nil {
+		c.memoryWatch.end()
 		c.kill(ctx)
 		c.processes.Close()
 		c.ids.Close()

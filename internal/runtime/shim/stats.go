@@ -21,7 +21,10 @@ func (s *service) Stats(_ context.Context, r *taskapi.StatsRequest) (*taskapi.St
 	if s.kernelCountsMemory() {
 		return cgroupStats(c.cgroup)
 	}
-	data, err := typeurl.MarshalAnyToProto(metrics(c.processes.Usage(), c.memoryLimit.Load()))
+	figures := metrics(c.processes.Usage(), c.memoryLimit.Load())
+	// CRI looks here for the reason when a container has been killed.
+	figures.MemoryEvents = &stats.MemoryEvents{OomKill: c.memoryWatch.kills.Load()}
+	data, err := typeurl.MarshalAnyToProto(figures)
 	if err != nil {
 		return nil, err
 	}
