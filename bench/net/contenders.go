@@ -30,7 +30,8 @@ type contender struct {
 var contenders = []contender{
 	{name: "host", port: 5010, helper: "netbench", start: startBare},
 	{name: "kelp", port: 5011, helper: agent.Word, start: startKelp},
-	{name: "pasta", port: 5012, helper: "--config-net", peer: true, start: startPasta},
+	{name: "pasta", port: 5012, helper: "-t 5012", peer: true, start: startPasta},
+	{name: "pasta-stable", port: 5015, helper: "-t 5015", peer: true, start: startPasta},
 	{name: "slirp4netns", port: 5013, helper: "--api-socket", peer: true, start: startSlirp},
 	{name: "RootlessKit", port: 5014, helper: "--port-driver", peer: true, portsOnly: true, start: startRootlessKit},
 }
@@ -55,7 +56,7 @@ spec:
     ports:
     - {containerPort: %[2]d, hostPort: %[2]d, protocol: TCP}
     - {containerPort: %[2]d, hostPort: %[2]d, protocol: UDP}
-    volumeMounts: [{name: worker, mountPath: /netbench}]
+    volumeMounts: [{name: worker, mountPath: /netbench, readOnly: true}]
   volumes: [{name: worker, hostPath: {path: /mnt/netbench}}]
 `
 
@@ -83,15 +84,19 @@ func startKelp(ctx context.Context, l *lab, c *contender) error {
 			return err
 		}
 	}
+	if _, err := l.near.Run(ctx, "kelp", "kubectl", "wait", "--for=condition=Ready", "pod/worker"); err != nil {
+		description, _ := l.near.Run(ctx, "kelp", "kubectl", "describe", "pod/worker")
+		return fmt.Errorf("%w\n%s", err, description)
+	}
 	return nil
 }
 
 func startPasta(ctx context.Context, l *lab, c *contender) (err error) {
-	if c.version, err = l.near.Run(ctx, l.peerBin+"pasta", "--version"); err != nil {
+	if c.version, err = l.near.Run(ctx, l.peerBin+c.name, "--version"); err != nil {
 		return err
 	}
 	port := strconv.Itoa(int(c.port))
-	return l.spawn(ctx, l.near, append([]string{l.peerBin + "pasta", "--foreground", "--quiet", "--config-net", "--mtu", l.mtu,
+	return l.spawn(ctx, l.near, append([]string{l.peerBin + c.name, "--foreground", "--quiet", "--config-net", "--mtu", l.mtu,
 		"-t", port, "-u", port, "-T", "none", "-U", "none", "--"}, l.workerArgs(c.port)...)...)
 }
 
