@@ -64,6 +64,13 @@ func connect(a Attachment, c *config, nsPath, ifName string) error {
 	if err != nil {
 		return err
 	}
+	// Large packets are split at the first link that does not take them whole.
+	if uplink, err := node.LinkByName("eth0"); err == nil && uplink.Attrs().GSOIPv4MaxSize > 0 {
+		size := int(uplink.Attrs().GSOIPv4MaxSize)
+		if err := errors.Join(node.LinkSetGSOIPv4MaxSize(veth, size), pod.LinkSetGSOIPv4MaxSize(peer, size)); err != nil {
+			return fmt.Errorf("set the packet size of the pod's link: %w", err)
+		}
+	}
 	if err := tuneIPv6(a); err != nil {
 		return err
 	}

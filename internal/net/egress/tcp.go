@@ -63,7 +63,12 @@ func startTCP(c Config, loop *poll.Loop) (err error) {
 	if err != nil {
 		return err
 	}
-	return loop.Add(syns.fd, unix.EPOLLIN, poll.Func(func(uint32) { syns.read(synTurn, t.open) }))
+	return loop.Add(syns.fd, unix.EPOLLIN, poll.Func(func(events uint32) {
+		if events&unix.EPOLLERR != 0 {
+			_ = sock.Error(syns.fd) // The node's link is gone; this is reported until it is read.
+		}
+		syns.read(synTurn, t.open)
+	}))
 }
 
 func (t *tcp) open(b []byte) {

@@ -34,6 +34,10 @@ const (
 // MaxMTU is the largest MTU that every driver takes.
 const MaxMTU = 65520
 
+// BurstSize is how much TCP data crosses the node as one packet, if every link
+// on its way allows that. Routes and rules cost the same for any size.
+const BurstSize = 512<<10 - 1024
+
 // localTable is the routing table in which every address is local.
 const localTable = 100
 

@@ -36,6 +36,8 @@ func bringUp(name string) (lo, link netlink.Link, err error) {
 			return nil, nil, fmt.Errorf("bring %s up: %w", name, err)
 		}
 	}
+	// Kernels before 6.3 keep to 64 KiB, which is only slower.
+	_ = netlink.LinkSetGSOIPv4MaxSize(links[1], BurstSize)
 	return links[0], links[1], nil
 }
 
