@@ -45,6 +45,7 @@ type end struct {
 	// more means that a short read does not prove the socket empty: a FIN or an
 	// urgent mark lies ahead.
 	more     bool
+	hungUp   bool
 	heavy    bool
 	queued   bool // It has asked for another turn.
 	failed   bool
@@ -63,6 +64,7 @@ func (e *end) Ready(events uint32) {
 	if events == 0 {
 		e.queued = false
 	}
+	e.hungUp = e.hungUp || events&unix.EPOLLRDHUP != 0
 	e.more = e.more || events&(unix.EPOLLRDHUP|unix.EPOLLPRI) != 0
 	e.readable = e.readable || events&(unix.EPOLLIN|unix.EPOLLPRI) != 0
 	e.writable = e.writable || events&unix.EPOLLOUT != 0
@@ -126,7 +128,11 @@ func (e *end) copy() {
 		}
 		return
 	}
-	sent, errno := transfer(unix.SYS_SENDTO, e.peer.fd, buffer[:n], unix.MSG_NOSIGNAL)
+	flags := unix.MSG_NOSIGNAL
+	if e.hungUp && !e.failed {
+		flags |= unix.MSG_MORE // The FIN follows at once, and can share the packet.
+	}
+	sent, errno := transfer(unix.SYS_SENDTO, e.peer.fd, buffer[:n], flags)
 	if !e.peer.wrote(errno) {
 		return
 	}
