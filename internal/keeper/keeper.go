@@ -53,7 +53,7 @@ type keeper struct {
 
 // Main is the keeper's life, in a process made by Start.
 func Main(ctx context.Context) error {
-	for fd := fdLock; fd <= fdResult; fd++ {
+	for fd := fdLock; fd <= fdOutside; fd++ {
 		syscall.CloseOnExec(fd)
 	}
 	syscall.Umask(0o022)
@@ -115,7 +115,9 @@ func (k *keeper) run(ctx context.Context) error {
 	defer stopNetwork()
 	defer k.stopNode(ctx, box)
 
-	link, err := uplink.Connect(ctx, uplink.Options{NodePID: box.PID(), Plan: &k.launch.Plan, APIPort: k.launch.Record.APIPort, Sockets: box.Sockets})
+	outside := os.NewFile(fdOutside, "outside")
+	link, err := uplink.Connect(ctx, uplink.Options{NodePID: box.PID(), Plan: &k.launch.Plan, APIPort: k.launch.Record.APIPort, Sockets: box.Sockets, Outside: outside})
+	outside.Close()
 	if err != nil {
 		return explain(box, fmt.Errorf("connect the node's network: %w", err))
 	}

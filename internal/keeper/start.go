@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"kelp/internal/cgroup"
+	"kelp/internal/net/uplink"
 	"kelp/internal/plan"
 	"kelp/internal/state"
 	"kelp/internal/userns"
@@ -26,6 +27,8 @@ const (
 	fdPayloadLock
 	// fdResult takes the reason for a failure.
 	fdResult
+	// fdOutside reaches the parent, for what no user namespace can do.
+	fdOutside
 )
 
 // Launch is all that a keeper needs to know. It is the first message on the
@@ -71,11 +74,17 @@ func Start(ctx context.Context, launch Launch, lock, payloadLock *os.File) (*Chi
 		return nil, err
 	}
 	defer resultW.Close()
+	outside, err := uplink.Outside(launch.Plan.Config.Network)
+	if err != nil {
+		result.Close()
+		return nil, err
+	}
+	defer outside.Close()
 
 	closeInheritedOnExec()
 	cmd := userns.Command(Entry, launch.Cluster.Name)
 	cmd.Dir, cmd.Stderr = "/", stderr
-	cmd.ExtraFiles = []*os.File{lock, payloadLock, resultW}
+	cmd.ExtraFiles = []*os.File{lock, payloadLock, resultW, outside}
 	cmd.SysProcAttr.Setsid = true
 	c := &Child{done: make(chan struct{})}
 	if c.input, err = cmd.StdinPipe(); err == nil {

@@ -34,9 +34,9 @@ const (
 // MaxMTU is the largest MTU that every driver takes.
 const MaxMTU = 65520
 
-// BurstSize is how much TCP data crosses the node as one packet, if every link
+// burstSize is how much TCP data crosses the node as one packet, if every link
 // on its way allows that. Routes and rules cost the same for any size.
-const BurstSize = 512<<10 - 1024
+const burstSize = 512<<10 - 1024
 
 // localTable is the routing table in which every address is local.
 const localTable = 100
@@ -187,18 +187,12 @@ func (g *Gateway) Intercept() error {
 	})
 }
 
-// Way is how a driver's interface leads out, for one IP version.
-type Way struct {
-	// Address is the interface's own, with the length of its network.
-	Address netip.Prefix
-	Router  netip.Addr
-}
-
-// Forward routes what policy allows through the interface called name. The
-// agent still serves DNS, the host's loopback and published ports.
-func (g *Gateway) Forward(name string, mtu int, ways []Way, policy *reach.Policy) error {
+// Forward lets what policy allows leave through the link called name, and sets
+// its MTU unless that is 0. The agent still serves DNS, the host's loopback and
+// published ports.
+func (g *Gateway) Forward(name string, mtu int, policy *reach.Policy) error {
 	return g.Do(func() error {
-		if err := g.spec.forwardRules(name, ways, policy); err != nil {
+		if err := g.spec.forwardRules(name, policy); err != nil {
 			return err
 		}
 		err := g.spec.sysctls(map[string]string{"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1"})
@@ -206,17 +200,29 @@ func (g *Gateway) Forward(name string, mtu int, ways []Way, policy *reach.Policy
 			return err
 		}
 		_, link, err := bringUp(name)
+		if err == nil && mtu != 0 {
+			err = netlink.LinkSetMTU(link, mtu)
+		}
+		return err
+	})
+}
+
+// Way is how a driver's link leads out, for one IP version.
+type Way struct{ Address, Router netip.Addr }
+
+// Route replaces the way out, over the link called name.
+func (g *Gateway) Route(name string, w Way) error {
+	return g.Do(func() error {
+		link, err := netlink.LinkByName(name)
 		if err != nil {
 			return err
 		}
-		if err := netlink.LinkSetMTU(link, mtu); err != nil {
-			return fmt.Errorf("set the MTU of %s: %w", name, err)
-		}
-		for _, w := range ways {
-			if err := errors.Join(addAddress(link, w.Address.Addr()), addRoutes(link, w.Router, everything(w.Router))); err != nil {
-				return err
+		held, err := netlink.AddrList(link, int(family(w.Address)))
+		for _, a := range held {
+			if a.Scope == unix.RT_SCOPE_UNIVERSE {
+				err = errors.Join(err, netlink.AddrDel(link, &a))
 			}
 		}
-		return nil
+		return errors.Join(err, addAddress(link, w.Address), addRoutes(link, w.Router, everything(w.Router)))
 	})
 }

@@ -36,8 +36,8 @@ func bringUp(name string) (lo, link netlink.Link, err error) {
 			return nil, nil, fmt.Errorf("bring %s up: %w", name, err)
 		}
 	}
-	// Kernels before 6.3 keep to 64 KiB, which is only slower.
-	_ = netlink.LinkSetGSOIPv4MaxSize(links[1], BurstSize)
+	// A tap device or a kernel before 6.3 keeps to 64 KiB, which is only slower.
+	_ = netlink.LinkSetGSOIPv4MaxSize(links[1], burstSize)
 	return links[0], links[1], nil
 }
 
@@ -54,11 +54,11 @@ func addNeighbour(link netlink.Link, a netip.Addr, mac net.HardwareAddr) error {
 // addRoutes routes ranges through the neighbour via.
 func addRoutes(link netlink.Link, via netip.Addr, ranges ...netip.Prefix) error {
 	index := link.Attrs().Index
-	if err := netlink.RouteAdd(&netlink.Route{LinkIndex: index, Dst: ipNet(single(via)), Scope: netlink.SCOPE_LINK}); err != nil {
+	if err := netlink.RouteReplace(&netlink.Route{LinkIndex: index, Dst: ipNet(single(via)), Scope: netlink.SCOPE_LINK}); err != nil {
 		return describe(err, "route to", via)
 	}
 	for _, r := range ranges {
-		if err := netlink.RouteAdd(&netlink.Route{LinkIndex: index, Dst: ipNet(r), Gw: via.AsSlice()}); err != nil {
+		if err := netlink.RouteReplace(&netlink.Route{LinkIndex: index, Dst: ipNet(r), Gw: via.AsSlice()}); err != nil {
 			return describe(err, "route to", r)
 		}
 	}
@@ -73,10 +73,7 @@ func addLocal(lo netlink.Link, table int, r netip.Prefix) error {
 // addLocalRule makes local the packets of like's IP version that match selects.
 func addLocalRule(like netip.Addr, match func(*netlink.Rule)) error {
 	rule := netlink.NewRule()
-	rule.Table, rule.Family = localTable, unix.AF_INET
-	if like.Is6() {
-		rule.Family = unix.AF_INET6
-	}
+	rule.Table, rule.Family = localTable, int(family(like))
 	match(rule)
 	return describe(netlink.RuleAdd(rule), "routing rule for", everything(like))
 }

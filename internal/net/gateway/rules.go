@@ -20,7 +20,11 @@ var ErrNoTProxy = errors.New("the kernel has no nftables tproxy (module nft_tpro
 func (s Spec) interceptRules() error {
 	r := newRuleset()
 	in := r.prerouting()
-	s.addOwnRules(r, in)
+	// These need no help to find their socket.
+	r.add(in, protocol(unix.IPPROTO_TCP), opening(expr.CmpOpNeq), accept)
+	for _, f := range s.Families() {
+		r.add(in, to(single(f.Gateway())), toPort(DNSPort), accept)
+	}
 	if err := r.conn.Flush(); err != nil {
 		return fmt.Errorf("add nftables rules: %w; the kernel needs the module nf_tables", err)
 	}
@@ -37,34 +41,20 @@ func (s Spec) interceptRules() error {
 	return nil
 }
 
-// addOwnRules lets pass what needs no help to find its socket.
-func (s Spec) addOwnRules(r *ruleset, in *nftables.Chain) {
-	r.add(in, protocol(unix.IPPROTO_TCP), opening(expr.CmpOpNeq), accept)
-	for _, f := range s.Families() {
-		r.add(in, to(single(f.Gateway())), toPort(DNSPort), accept)
-	}
-}
-
-func (s Spec) forwardRules(out string, ways []Way, policy *reach.Policy) error {
+func (s Spec) forwardRules(out string, policy *reach.Policy) error {
 	r := newRuleset()
 	in := r.prerouting()
 	// The agent connects from its clients' addresses, so answers must stay here.
 	r.add(in, from(NodeLink), reply, mark, accept)
 	for _, f := range s.Families() {
 		r.add(in, from(NodeLink), to(single(f.Host())), protocol(unix.IPPROTO_TCP), opening(expr.CmpOpEq), drop)
+		// The agent's sockets here are for the node alone.
+		r.add(in, from(out), to(f.Nodes), drop)
 	}
-
-	input := r.chain("input", nftables.ChainTypeFilter, nftables.ChainHookInput, nftables.ChainPriorityFilter)
-	r.add(input, from(out), protocol(unix.IPPROTO_TCP), drop)
-	r.add(input, from(out), protocol(unix.IPPROTO_UDP), toPort(DNSPort), drop)
 
 	forward := r.chain("forward", nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
 	r.add(forward, established, accept)
 	r.add(forward, from(out), drop)
-	for _, w := range ways {
-		// The driver's own addresses may stand for the host's loopback.
-		r.add(forward, to(single(w.Router)), prohibit)
-	}
 	for _, rule := range policy.Rules() {
 		if rule.Allow {
 			r.add(forward, to(rule.Range), accept)
@@ -149,6 +139,7 @@ func from(link string) terms { return meta(expr.MetaKeyIIFNAME, linkName(link)) 
 
 func protocol(number byte) terms { return meta(expr.MetaKeyL4PROTO, []byte{number}) }
 
+// family is the number of like's IP version, for netfilter and sockets alike.
 func family(like netip.Addr) byte {
 	if like.Is4() {
 		return unix.NFPROTO_IPV4

@@ -19,20 +19,28 @@ import (
 // outLink is the gateway's interface to another driver.
 const outLink = "out0"
 
+// tapBits is the length of the IPv4 network on a tap device.
+const tapBits = 24
+
 // tapWays are the addresses between the gateway and a program on a tap device.
 // The IPv6 ones are fixed in slirp4netns.
 var tapWays = []gateway.Way{
-	{Address: netip.MustParsePrefix("169.254.107.100/24"), Router: netip.MustParseAddr("169.254.107.2")},
-	{Address: netip.MustParsePrefix("fd00::100/64"), Router: netip.MustParseAddr("fd00::2")},
+	{Address: netip.MustParseAddr("169.254.107.100"), Router: netip.MustParseAddr("169.254.107.2")},
+	{Address: netip.MustParseAddr("fd00::100"), Router: netip.MustParseAddr("fd00::2")},
 }
 
 // tapDrivers are the programs that kelp falls back to, best first.
 var tapDrivers = []config.Driver{config.DriverPasta, config.DriverSlirp4netns}
 
 func (l *Link) attachDriver(ctx context.Context, o Options, spec gateway.Spec, intercept func(*gateway.Gateway) error) error {
-	policy := reach.New(spec.Addresses, o.Plan.Config.Network)
 	if l.driver != "" && l.driver != config.DriverBuiltin {
-		if err := l.attachTap(spec, policy); err != nil {
+		var err error
+		if l.driver == config.DriverLXCUserNIC {
+			err = l.attachBridge(ctx, o)
+		} else {
+			err = l.attachTap(spec, o.Plan.Config.Network)
+		}
+		if err != nil {
 			return fmt.Errorf("network.driver %s: %w", l.driver, err)
 		}
 		return nil
@@ -46,7 +54,7 @@ func (l *Link) attachDriver(ctx context.Context, o Options, spec gateway.Spec, i
 		return err
 	}
 	l.notes = append(l.notes, fallbackNote(l.driver))
-	return l.attachTap(spec, policy)
+	return l.attachTap(spec, o.Plan.Config.Network)
 }
 
 // fallback chooses the driver for a kernel without tproxy.
@@ -71,7 +79,7 @@ func fallbackNote(driver config.Driver) string {
 
 // attachTap makes a tap device that outlives the driver's program, so that the
 // routes through it stand when the program restarts.
-func (l *Link) attachTap(spec gateway.Spec, policy *reach.Policy) error {
+func (l *Link) attachTap(spec gateway.Spec, settings config.Network) error {
 	program, err := exec.LookPath(string(l.driver))
 	if err != nil {
 		return fmt.Errorf("%s is not on the PATH; install it, or choose another driver", l.driver)
@@ -80,15 +88,29 @@ func (l *Link) attachTap(spec gateway.Spec, policy *reach.Policy) error {
 		return err
 	}
 	ways := tapWays[:len(spec.Families())]
-	if err := l.gateway.Forward(outLink, l.mtu, ways, policy); err != nil {
+	for _, w := range ways {
+		// Whatever its flags, a program's own address must not lead to the host's loopback.
+		settings.DenyEgress = append([]netip.Prefix{netip.PrefixFrom(w.Router, w.Router.BitLen())}, settings.DenyEgress...)
+	}
+	if err := l.gateway.Forward(outLink, l.mtu, reach.New(spec.Addresses, settings)); err != nil {
 		return err
 	}
-	namespace := fmt.Sprintf("/proc/%d/task/%d/ns/net", os.Getpid(), l.gateway.ID())
+	for _, w := range ways {
+		if err := l.gateway.Route(outLink, w); err != nil {
+			return err
+		}
+	}
+	// pasta closes other descriptors, and gives up the right to open the keeper's.
+	const namespace = "/proc/self/fd/0"
 	args := slirpArgs(namespace, ways)
 	if l.driver == config.DriverPasta {
 		args = pastaArgs(namespace, ways)
 	}
-	l.processes = append(l.processes, Process{string(l.driver), func() *exec.Cmd { return exec.Command(program, args...) }})
+	l.processes = append(l.processes, Process{string(l.driver), func() *exec.Cmd {
+		cmd := exec.Command(program, args...)
+		cmd.Stdin = l.gateway.Namespace()
+		return cmd
+	}})
 	return nil
 }
 
@@ -126,17 +148,17 @@ func pastaArgs(namespace string, ways []gateway.Way) []string {
 		"--foreground", "--quiet", "--runas", "0", "--netns-only", "--netns", namespace, "--no-netns-quit",
 		"--ns-ifname", outLink, "--mtu", strconv.Itoa(gateway.MaxMTU), "--no-map-gw", "--no-dhcp", "--no-dhcpv6", "--no-ra",
 		"--tcp-ports", "none", "--udp-ports", "none", "--tcp-ns", "none", "--udp-ns", "none",
-		"--netmask", strconv.Itoa(ways[0].Address.Bits()),
+		"--netmask", strconv.Itoa(tapBits),
 	}
 	for _, w := range ways {
-		args = append(args, "--address", w.Address.Addr().String(), "--gateway", w.Router.String())
+		args = append(args, "--address", w.Address.String(), "--gateway", w.Router.String())
 	}
 	return args
 }
 
 func slirpArgs(namespace string, ways []gateway.Way) []string {
 	args := []string{
-		"--mtu", strconv.Itoa(gateway.MaxMTU), "--cidr", ways[0].Address.Masked().String(),
+		"--mtu", strconv.Itoa(gateway.MaxMTU), "--cidr", netip.PrefixFrom(ways[0].Address, tapBits).Masked().String(),
 		"--disable-host-loopback", "--disable-dns", "--enable-seccomp", "--netns-type", "path",
 	}
 	if len(ways) > 1 {

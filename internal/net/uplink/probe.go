@@ -15,7 +15,6 @@ import (
 	"kelp/internal/net/egress"
 	"kelp/internal/net/gateway"
 	"kelp/internal/net/netns"
-	"kelp/internal/net/reach"
 )
 
 // FallbackError is Probe's report of a host that works, but with another driver.
@@ -53,7 +52,7 @@ func Probe(context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := (&Link{driver: driver, mtu: gateway.MaxMTU, gateway: g}).attachTap(spec, reach.New(spec.Addresses, config.Network{})); err != nil {
+	if err := (&Link{driver: driver, mtu: gateway.MaxMTU, gateway: g}).attachTap(spec, config.Network{}); err != nil {
 		return err
 	}
 	return &FallbackError{driver}

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -31,6 +32,8 @@ type Options struct {
 	APIPort uint16
 	// Sockets is the folder that the node sees as layout.Sockets.
 	Sockets *os.File
+	// Outside is the file that the function Outside gave the keeper's parent.
+	Outside *os.File
 }
 
 // Process is a program to keep running.
@@ -52,6 +55,10 @@ type Link struct {
 	status    *os.File
 	closers   []io.Closer
 	gateway   *gateway.Gateway
+
+	// These are for a driver with a lease on its address.
+	stopRenewing context.CancelFunc
+	renewing     sync.WaitGroup
 }
 
 // Connect must be called as root of the user namespace that the node's is
@@ -145,6 +152,10 @@ func (l *Link) Status(ctx context.Context) (Status, error) { return agent.AskSta
 
 // Close lets go of the gateway, which ends with the last process that uses it.
 func (l *Link) Close() {
+	if l.stopRenewing != nil {
+		l.stopRenewing()
+		l.renewing.Wait()
+	}
 	for _, c := range slices.Backward(l.closers) {
 		c.Close()
 	}
