@@ -1,6 +1,7 @@
 # Tests and lint. The Makefile includes this file.
 
 TEST_PACKAGES := iproute2 nftables uidmap skopeo zstd jq util-linux passt slirp4netns
+TEST_PACKAGES += podman crun rootlesskit bindfs fuse3
 CONDA_PACKAGES := kubernetes-client=1.34 kubernetes-helm=4.2 golangci-lint=2.12
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kelp/tools
 export PATH := $(PATH):/usr/sbin:/sbin

@@ -33,12 +33,14 @@ func (a *app) doctor() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		checks := cluster.Checks(c, host.Probe(cmd.Context(), home.Temp()))
+		capabilities := host.Probe(cmd.Context(), home.Temp())
+		checks, requests := cluster.Checks(c, capabilities), capabilities.Requests()
 		a.addBlocksInUse(cmd.Context(), checks)
 		report := struct {
-			OK     bool         `json:"ok"`
-			Checks []host.Check `json:"checks"`
-		}{host.Refusal(checks) == nil, checks}
+			OK     bool           `json:"ok"`
+			Checks []host.Check   `json:"checks"`
+			Admin  []host.Request `json:"admin,omitempty"`
+		}{host.Refusal(checks) == nil, checks, requests}
 		err = format.print(a.Out, report, func(w io.Writer) {
 			for _, c := range checks {
 				printf(w, "%s\t%s\t%s\n", c.Level, c.Name, c.Detail)
@@ -46,6 +48,7 @@ func (a *app) doctor() *cobra.Command {
 					printf(w, "\t\tRemedy: %s\n", c.Remedy)
 				}
 			}
+			printRequests(w, requests)
 		})
 		if err == nil && !report.OK {
 			err = errors.New("a cluster cannot run on this host as it is")
@@ -64,6 +67,20 @@ func (a *app) addBlocksInUse(ctx context.Context, checks []host.Check) {
 	}
 	if s, err := cluster.Inspect(ctx, c); err == nil && s.IDBlocks != nil && s.IDBlocks.Used+s.IDBlocks.Free > 0 {
 		checks[i].Detail, checks[i].Remedy = fmt.Sprintf("blocks in cluster %s: %v", c.Name, s.IDBlocks), ""
+	}
+}
+
+// printRequests prints the admin's list as a script.
+func printRequests(w io.Writer, requests []host.Request) {
+	if len(requests) > 0 {
+		printf(w, "\nSend this to the admin, to run as root:\n")
+	}
+	for _, r := range requests {
+		need := "Optional"
+		if r.Required {
+			need = "Required"
+		}
+		printf(w, "\n# %s: %s.\n%s\n", need, r.Why, r.Commands)
 	}
 }
 

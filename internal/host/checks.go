@@ -3,6 +3,7 @@ package host
 import (
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // Level says whether a check stands in the way of a cluster.
@@ -83,15 +84,7 @@ func (c Capabilities) Checks() []Check {
 	for _, note := range c.NetworkNotes {
 		checks = append(checks, Check{"network", Warning, note, ""})
 	}
-	checks = append(append(checks, c.checkCgroups()), c.checkLogout()...)
-	return append(checks, c.checkAllowance(), c.checkOpenFiles())
-}
-
-func (c Capabilities) switchRemedy(otherwise string) string {
-	if s := c.NamespaceSwitch; s.Name != "" {
-		return fmt.Sprintf("ask the admin for: sysctl -w %s=%s", s.Name, s.Wanted)
-	}
-	return otherwise
+	return slices.Concat(append(checks, c.checkCgroups()), c.checkLogout(), []Check{c.checkAllowance()}, c.Limits.checks(), c.Policy.checks())
 }
 
 func (c Capabilities) checkNamespaces() Check {
@@ -107,7 +100,7 @@ func (c Capabilities) checkMounts() Check {
 	const name = "mounts"
 	if !c.Inside.Mounts.OK() {
 		return Check{name, Failed, "cannot build the node's root: " + string(c.Inside.Mounts),
-			c.switchRemedy("in a container, ask for /proc and /sys with no part masked")}
+			c.switchRemedy("in a container, no part of /proc and /sys may be masked: use --security-opt unmask=ALL with Podman, or procMount: Unmasked in a pod")}
 	}
 	return Check{name, OK, "tmpfs, proc, sysfs and cgroup2 can be mounted", ""}
 }
@@ -119,6 +112,8 @@ func (c Capabilities) checkFolder() Check {
 	switch {
 	case !c.Writable.OK():
 		return Check{name, Failed, fmt.Sprintf("cannot write to %s: %s", c.Folder, c.Writable), elsewhere}
+	case !c.Inside.Sockets.OK():
+		return Check{name, Failed, fmt.Sprintf("the file system of %s cannot hold a cluster: %s", c.Folder, c.Inside.Sockets), elsewhere}
 	case !c.Inside.Exec.OK():
 		return Check{name, Failed, fmt.Sprintf("%s is mounted noexec or forbids programs: %s", c.Folder, c.Inside.Exec), elsewhere}
 	}
@@ -138,7 +133,9 @@ func (c Capabilities) checkOverlay() Check {
 func (c Capabilities) checkSpace() Check {
 	const name, needed = "disk space", 1 << 30
 	free := fmt.Sprintf("%.1f GiB free in %s", float64(c.FreeBytes)/(1<<30), c.Folder)
-	if c.FreeBytes < needed {
+	if c.FreeBytes < 64<<20 {
+		return Check{name, Failed, fmt.Sprintf("only %d MiB free in %s, too little for etcd", c.FreeBytes>>20, c.Folder), "free some space, or " + elsewhere}
+	} else if c.FreeBytes < needed {
 		return Check{name, Warning, "only " + free + ": below 256 MiB the node evicts pods and removes unused images", "free some space, or " + elsewhere}
 	}
 	return Check{name, OK, free, ""}
@@ -153,13 +150,4 @@ func (c Capabilities) checkNetwork() Check {
 		return Check{name, Failed, string(c.Inside.Network), c.switchRemedy("")}
 	}
 	return Check{name, OK, "veth, nftables and tproxy work", ""}
-}
-
-func (c Capabilities) checkOpenFiles() Check {
-	const name, needed = "open files", 4096
-	if c.OpenFiles < needed {
-		return Check{name, Warning, fmt.Sprintf("a process may open only %d files, which limits pods and connections", c.OpenFiles),
-			"ask the admin for a higher nofile limit in /etc/security/limits.conf"}
-	}
-	return Check{name, OK, fmt.Sprintf("%d for each process", c.OpenFiles), ""}
 }

@@ -48,8 +48,9 @@ type Capabilities struct {
 	FreeBytes uint64
 	Inside    Inside
 	Cgroups   Cgroups
-	OpenFiles uint64
 	Allowance plan.Allowance
+	Limits    Limits
+	Policy    Policy
 	// NetworkNotes say what the host's network settings cost.
 	NetworkNotes []string
 }
@@ -67,9 +68,6 @@ func trial(err error) Trial {
 	return Trial(err.Error())
 }
 
-// Switch is a sysctl, and the value that kelp needs.
-type Switch struct{ Name, Wanted string }
-
 // Probe examines the host. Its trials use a folder below temp, which is on the
 // file system of the state folder.
 func Probe(ctx context.Context, temp string) Capabilities {
@@ -78,11 +76,8 @@ func Probe(ctx context.Context, temp string) Capabilities {
 	if unix.Uname(&name) == nil {
 		c.Kernel = unix.ByteSliceToString(name.Release[:])
 	}
-	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil {
-		c.OpenFiles = limit.Max
-	}
 	c.IDs, c.NetworkNotes = grantedIDs(ctx, c.User), uplink.HostNotes()
+	c.Limits, c.Policy = probeLimits(), probePolicy()
 	c.FirstUngranted = firstUngranted()
 	c.Allowance = allowance()
 	if c.RealRoot {
@@ -115,33 +110,16 @@ func Probe(ctx context.Context, temp string) Capabilities {
 	return c
 }
 
-// IsRealRoot reports whether this process is the root of the host itself.
+// IsRealRoot reports whether this process is the root of the host itself. Its
+// ID may be anything in a user namespace, but /proc is always that root's.
 func IsRealRoot() bool {
-	if os.Geteuid() != 0 {
-		return false
+	var proc unix.Stat_t
+	if unix.Stat("/proc", &proc) != nil {
+		return os.Geteuid() == 0
 	}
-	text, err := os.ReadFile("/proc/self/uid_map")
-	fields := strings.Fields(string(text))
-	return err != nil || (len(fields) == 3 && fields[1] == "0" && fields[2] == "4294967295")
-}
-
-const apparmorSwitch = "kernel.apparmor_restrict_unprivileged_userns"
-
-func findSwitch() Switch {
-	for _, s := range []struct{ name, off, wanted string }{
-		{"user.max_user_namespaces", "0", "15000"},
-		{"user.max_net_namespaces", "0", "15000"},
-		{"user.max_mnt_namespaces", "0", "15000"},
-		{"user.max_pid_namespaces", "0", "15000"},
-		{"kernel.unprivileged_userns_clone", "0", "1"},
-		{apparmorSwitch, "1", "0"},
-	} {
-		value, err := os.ReadFile("/proc/sys/" + strings.ReplaceAll(s.name, ".", "/"))
-		if err == nil && strings.TrimSpace(string(value)) == s.off {
-			return Switch{s.name, s.wanted}
-		}
-	}
-	return Switch{}
+	// An owner who is not mapped shows as nobody.
+	const nobody = 65534
+	return proc.Uid == uint32(os.Geteuid()) && proc.Uid != nobody
 }
 
 // User is who runs kelp.

@@ -18,6 +18,10 @@ const maxRanges = 100
 // only UIDs or only GIDs is of no use.
 func grantedIDs(ctx context.Context, u User) userns.IDs {
 	uids, gids := granted(ctx, u, "/etc/subuid"), granted(ctx, u, "/etc/subgid", "-g")
+	if u.UID == 0 {
+		// The root of someone else's sandbox holds every ID there, and no other.
+		uids, gids = ownNamespace("/proc/self/uid_map"), ownNamespace("/proc/self/gid_map")
+	}
 	if len(uids) == 0 || len(gids) == 0 {
 		uids, gids = nil, nil
 	}
@@ -35,6 +39,18 @@ func granted(ctx context.Context, u User, file string, getsubidsFlags ...string)
 	for line := range strings.Lines(string(out)) {
 		if f := strings.Fields(line); len(f) == 4 {
 			ranges = appendRange(ranges, f[2], f[3])
+		}
+	}
+	return ranges
+}
+
+// ownNamespace returns the IDs that exist in this user namespace, as it numbers them.
+func ownNamespace(file string) []userns.Range {
+	text, _ := os.ReadFile(file)
+	var ranges []userns.Range
+	for line := range strings.Lines(string(text)) {
+		if f := strings.Fields(line); len(f) == 3 {
+			ranges = appendRange(ranges, f[0], f[2])
 		}
 	}
 	return ranges

@@ -7,10 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 
 	"golang.org/x/sys/unix"
 
+	"kelp/internal/lockfile"
 	"kelp/internal/mount"
 	"kelp/internal/net/uplink"
 	"kelp/internal/userns"
@@ -28,6 +30,8 @@ type Inside struct {
 	NetworkFallback bool
 	// These are trials of the state folder's file system.
 	Exec, Chown, Overlay Trial
+	// Sockets is the trial of sockets, links, locks and shared mappings there.
+	Sockets Trial
 }
 
 func tryInside(ids userns.IDs, dir string) (Inside, error) {
@@ -62,6 +66,7 @@ func RunTrials(ctx context.Context, dir string, out io.Writer) error {
 			return err
 		}
 		inside.Exec, inside.Chown, inside.Overlay = trial(tryExec()), trial(tryChown()), trial(tryOverlay())
+		inside.Sockets = trial(trySpecialFiles())
 		inside.Mounts = trial(tryMounts())
 	}
 	return json.NewEncoder(out).Encode(inside)
@@ -89,6 +94,29 @@ func tryExec() error {
 		return fmt.Errorf("run a program: %w", err)
 	}
 	return nil
+}
+
+// trySpecialFiles does what the keeper, the kubelet and etcd do in the state
+// folder, and what some network and FUSE file systems cannot.
+func trySpecialFiles() error {
+	socket, err := net.Listen("unix", "socket")
+	if err != nil {
+		return fmt.Errorf("make a socket: %w", err)
+	}
+	socket.Close()
+	if err := os.Symlink("database", "link"); err != nil {
+		return fmt.Errorf("make a symbolic link: %w", err)
+	}
+	lock, err := lockfile.Try("database", lockfile.Exclusive)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	mapping, err := unix.Mmap(int(lock.Fd()), 0, 1, unix.PROT_READ, unix.MAP_SHARED)
+	if err != nil {
+		return fmt.Errorf("map a file into memory: %w", err)
+	}
+	return unix.Munmap(mapping)
 }
 
 // tryChown gives a file to a subordinate ID.

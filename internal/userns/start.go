@@ -25,10 +25,16 @@ func Command(args ...string) *exec.Cmd {
 // Start starts a Command as the root of a new user namespace.
 func Start(cmd *exec.Cmd, ids IDs) error {
 	cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWUSER
-	if ids.Single() {
+	// The root of a user namespace, as in a rootless container, needs no helper.
+	if ids.Single() || os.Geteuid() == 0 {
 		cmd.SysProcAttr.UidMappings = ids.UIDs.lines()
 		cmd.SysProcAttr.GidMappings = ids.GIDs.lines()
-		return cmd.Start()
+		cmd.SysProcAttr.GidMappingsEnableSetgroups = !ids.Single()
+		err := cmd.Start()
+		if errors.Is(err, syscall.EPERM) && !ids.Single() {
+			err = fmt.Errorf("%w: this takes the capabilities SETUID, SETGID and SETFCAP", ErrHelper)
+		}
+		return err
 	}
 
 	// Only the set-ID helpers may map subordinate IDs, and only of a process
@@ -57,7 +63,7 @@ func Start(cmd *exec.Cmd, ids IDs) error {
 	return err
 }
 
-// ErrHelper marks a failure of newuidmap or newgidmap.
+// ErrHelper marks a failure to map the subordinate IDs, where the own ID may do.
 var ErrHelper = errors.New("cannot map subordinate IDs")
 
 func writeMap(helper string, pid int, m Map) error {

@@ -50,7 +50,7 @@ var synFilter = []bpf.Instruction{
 func newCapture() (*capture, error) {
 	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return nil, fmt.Errorf("make a packet socket (module af_packet): %w", err)
+		return nil, fmt.Errorf("make a packet socket: %w; ask an admin to run: modprobe af_packet", err)
 	}
 	c := &capture{fd: fd}
 	if err := c.attach(); err != nil {

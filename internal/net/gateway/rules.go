@@ -26,7 +26,7 @@ func (s Spec) interceptRules() error {
 		r.add(in, to(single(f.Gateway())), toPort(DNSPort), accept)
 	}
 	if err := r.conn.Flush(); err != nil {
-		return fmt.Errorf("add nftables rules: %w; the kernel needs the module nf_tables", err)
+		return fmt.Errorf("add nftables rules: %w; ask an admin to run: modprobe nf_tables", err)
 	}
 	for _, f := range s.Families() {
 		r.add(in, version(f.Gateway()), protocol(unix.IPPROTO_UDP), tproxy(f.Gateway()), accept)
@@ -65,7 +65,7 @@ func (s Spec) forwardRules(out string, policy *reach.Policy) error {
 	nat := r.chain("postrouting", nftables.ChainTypeNAT, nftables.ChainHookPostrouting, nftables.ChainPriorityNATSource)
 	r.add(nat, meta(expr.MetaKeyOIFNAME, linkName(out)), terms{&expr.Masq{}})
 	if err := errors.Join(r.err, r.conn.Flush()); err != nil {
-		return fmt.Errorf("add nftables rules: %w; the kernel needs the modules nft_ct, nft_masq and nft_reject_inet", err)
+		return fmt.Errorf("add nftables rules: %w; ask an admin to run: modprobe -a nft_ct nft_masq nft_reject_inet", err)
 	}
 	return nil
 }

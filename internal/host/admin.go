@@ -1,0 +1,82 @@
+package host
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+
+	"kelp/internal/config"
+)
+
+// Request is one thing that only the host's admin can do.
+type Request struct {
+	Why string `json:"why"`
+	// Required is set if no cluster runs without it.
+	Required bool `json:"required"`
+	// Commands are for root's shell.
+	Commands string `json:"commands"`
+}
+
+var modprobe = regexp.MustCompile(`modprobe( -a)?( [a-z0-9_]+)+`)
+
+// Requests is the list to send to the admin, what is required first.
+func (c Capabilities) Requests() []Request {
+	var required, optional []Request
+	ask := func(level Level, why, commands string) {
+		switch level {
+		case Failed:
+			required = append(required, Request{why, true, commands})
+		case Warning:
+			optional = append(optional, Request{why, false, commands})
+		}
+	}
+	if c.RealRoot {
+		return nil
+	}
+	switch s := c.NamespaceSwitch; s.Name {
+	case "":
+	case apparmorSwitch:
+		ask(Failed, "let kelp use user namespaces",
+			"cat >/etc/apparmor.d/kelp <<'EOF'\n"+c.Policy.apparmorProfile()+"EOF\napparmor_parser -r /etc/apparmor.d/kelp")
+	default:
+		ask(Failed, "let users create namespaces", setSysctl(s.Name, s.Wanted))
+	}
+	if load := modprobe.FindString(string(c.Inside.Network)); load != "" {
+		ask(c.checkNetwork().Level, "load a kernel module for the cluster's network", load)
+	}
+	user := quote(c.User.String())
+	limit := func(name string, value int) string {
+		return fmt.Sprintf("echo %s - %s %d >>/etc/security/limits.d/kelp.conf", user, name, value)
+	}
+	ask(levelOf(c.Limits.OpenFiles, minOpenFiles, ampleOpenFiles), "allow more open files", limit("nofile", 65536))
+	ask(levelOf(c.Limits.Processes, minProcesses, ampleProcesses), "allow more processes", limit("nproc", 16384))
+	if !c.Limits.Inotify.OK() {
+		ask(Failed, "allow more inotify instances", setSysctl("fs.inotify.max_user_instances", "1024"))
+	}
+	if !c.Limits.Keys.OK() {
+		ask(Failed, "allow more keys", setSysctl("kernel.keys.maxkeys", "2000"))
+	}
+	switch {
+	case c.User.UID == 0: // The IDs are those of the sandbox that kelp runs in.
+	case !c.MapIDs.OK():
+		ask(Warning, "let the user map their subordinate IDs", "apt-get install uidmap || dnf install shadow-utils")
+	case c.IDs.Single():
+		ask(Warning, "give containers and pods IDs of their own",
+			"echo "+quote(c.MoreIDs(config.UserNamespaces{}))+" | tee -a /etc/subuid /etc/subgid")
+	}
+	return append(required, optional...)
+}
+
+func setSysctl(name, value string) string {
+	return fmt.Sprintf("echo %s=%s >>/etc/sysctl.d/90-kelp.conf && sysctl -w %[1]s=%[2]s", name, value)
+}
+
+var plainWord = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._:@-]*$`)
+
+// quote keeps a user's name a word to the shell, whatever is in it.
+func quote(word string) string {
+	if plainWord.MatchString(word) {
+		return word
+	}
+	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+}
