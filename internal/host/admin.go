@@ -1,10 +1,12 @@
 package host
 
 import (
+	"errors"
 	"fmt"
 	"regexp"
 	"strings"
 
+	"kelp/internal/cgroup"
 	"kelp/internal/config"
 )
 
@@ -63,6 +65,11 @@ func (c Capabilities) Requests() []Request {
 	case c.IDs.Single():
 		ask(Warning, "give containers and pods IDs of their own",
 			"echo "+quote(c.MoreIDs(config.UserNamespaces{}))+" | tee -a /etc/subuid /etc/subgid")
+	}
+	if g := c.Cgroups; c.checkCgroups().Level != OK && (len(g.Controllers) > 0 || errors.Is(g.Failure, cgroup.ErrNoControllers)) {
+		const dir = "/etc/systemd/system/user@.service.d"
+		ask(Warning, "let the kernel enforce pods' limits", "mkdir -p "+dir+"\n"+
+			`printf '[Service]\nDelegate=cpu cpuset io memory pids\n' >`+dir+"/delegate.conf\nsystemctl daemon-reload")
 	}
 	return append(required, optional...)
 }

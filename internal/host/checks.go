@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 )
 
 // Level says whether a check stands in the way of a cluster.
@@ -99,8 +100,8 @@ func (c Capabilities) checkNamespaces() Check {
 func (c Capabilities) checkMounts() Check {
 	const name = "mounts"
 	if !c.Inside.Mounts.OK() {
-		return Check{name, Failed, "cannot build the node's root: " + string(c.Inside.Mounts),
-			c.switchRemedy("in a container, no part of /proc and /sys may be masked: use --security-opt unmask=ALL with Podman, or procMount: Unmasked in a pod")}
+		return Check{name, Failed, "cannot build the node's root: " + strings.ReplaceAll(string(c.Inside.Mounts), "\n", ", "),
+			c.switchRemedy("in a container, kelp needs /proc and /sys unmasked and no seccomp filter: use --security-opt unmask=ALL --security-opt seccomp=unconfined with Podman, or procMount: Unmasked in a pod")}
 	}
 	return Check{name, OK, "tmpfs, proc, sysfs and cgroup2 can be mounted", ""}
 }

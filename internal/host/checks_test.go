@@ -46,7 +46,7 @@ func TestHostsAreJudgedWithCauseAndRemedy(t *testing.T) {
 		"no sockets":    {func(c *Capabilities) { c.Inside.Sockets = "make a socket: not permitted" }, true, "KELP_HOME", ""},
 		"a full disk":   {func(c *Capabilities) { c.FreeBytes = 1 << 20 }, true, "only 1 MiB free", ""},
 		"a filled disk": {func(c *Capabilities) { c.FreeBytes = 1 << 29 }, false, "evicts pods", ""},
-		"few files":     {func(c *Capabilities) { c.Limits.OpenFiles = 2048 }, false, "only 2048 files", "Optional echo ann - nofile"},
+		"few files":     {func(c *Capabilities) { c.Limits.OpenFiles = 512 }, true, "only 512 files", "Required echo ann - nofile"},
 		"few processes": {func(c *Capabilities) { c.Limits.Processes = 100 }, true, "ulimit -u", "Required echo ann - nproc"},
 		"no keys":       {func(c *Capabilities) { c.Limits.Keys = "used up" }, true, "kernel.keys.maxkeys", "kernel.keys.maxkeys=2000"},
 		"SELinux":       {func(c *Capabilities) { c.Policy.SELinuxEnforcing = true }, false, "seLinuxOptions are accepted and have no effect", ""},

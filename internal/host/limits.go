@@ -58,9 +58,10 @@ func tryKeyring() error {
 func (l Limits) checks() []Check {
 	const raise = "ask the admin for a higher %s limit in /etc/security/limits.conf"
 	var checks []Check
-	if level := levelOf(l.OpenFiles, minOpenFiles, ampleOpenFiles); level != OK {
-		checks = append(checks, Check{"open files", level,
-			fmt.Sprintf("a process may open only %d files: a cluster needs %d, and %d for many pods", l.OpenFiles, minOpenFiles, ampleOpenFiles), fmt.Sprintf(raise, "nofile")})
+	// What a limit above this one costs, the network's notes say.
+	if l.OpenFiles < minOpenFiles {
+		checks = append(checks, Check{"open files", Failed,
+			fmt.Sprintf("a process may open only %d files, and a cluster needs %d", l.OpenFiles, minOpenFiles), fmt.Sprintf(raise, "nofile")})
 	}
 	if level := levelOf(l.Processes, minProcesses, ampleProcesses); level != OK {
 		checks = append(checks, Check{"processes", level,

@@ -23,7 +23,7 @@ const TrialEntry = "internal-trials"
 
 // Inside holds the trials that need namespaces.
 type Inside struct {
-	// Mounts is the trial of tmpfs, proc, sysfs and cgroup2.
+	// Mounts is the trial of tmpfs, proc, sysfs and cgroup2, and of a hostname.
 	Mounts  Trial
 	Network Trial
 	// NetworkFallback is set if Network failed but another driver can stand in.
@@ -81,6 +81,7 @@ func tryMounts() error {
 		mount.Kernel("proc", "root/proc", "/proc"),
 		mount.Kernel("sysfs", "root/sys", "/sys"),
 		mount.New("cgroup2", "root/cgroup", unix.MS_RDONLY, ""),
+		os.NewSyscallError("sethostname", unix.Sethostname([]byte("trial"))),
 	)
 }
 

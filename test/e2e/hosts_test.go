@@ -50,7 +50,7 @@ func TestAnOddHost(t *testing.T) {
 	s.run("mkdir 'my data'; echo mine >'my data/file'; umask 077; ulimit -n 2048 -u 1024; " + upCommand + " --mount 'my data:/mnt/my data'")
 	s.servesAPod("kelp")
 	s.equals("kelp shell -- cat '/mnt/my data/file'", "mine")
-	s.prints("kelp status", "65536 subordinate", "only 2048 files", "only 1024 processes")
+	s.prints("kelp status", "65536 subordinate", "2048 open files", "only 1024 processes")
 	s.startPodSpec("high", `securityContext: {runAsUser: 65000}
 containers: [{name: c, image: "localhost/toolbox:1"}]`)
 	s.prints("kubectl exec high -- sh -c 'id -u; cat /var/run/secrets/kubernetes.io/serviceaccount/namespace'", "65000", "default")
@@ -59,11 +59,14 @@ containers: [{name: c, image: "localhost/toolbox:1"}]`)
 		u, err := newHost(s.t).Admit(s.User)
 		check(s.t, err)
 		other := terminal{u, s.t}
+		// Test hosts share a kernel. On another machine, the socket leads nowhere.
+		const socket = ".local/share/kelp/clusters/kelp/nodes/kelp/control.sock"
+		s.run("mv " + socket + " aside")
 		other.prints("kelp status", "running on the host My_Laptop")
 		for _, command := range []string{"up", "down", "delete --yes"} {
 			other.fails("kelp "+command, "running on the host My_Laptop")
 		}
-		s.run("kelp down")
+		s.run("mv aside " + socket + "; kelp down")
 		other.run(upCommand)
 		other.eventually("kubectl exec web -- timeout 5 wget -qO- http://web", "hello")
 		other.run("kelp delete --yes")

@@ -33,12 +33,14 @@ func TestTheNodeImage(t *testing.T) {
 	check(t, s.CopyFile("../../examples/nested/pod.yaml", "pod.yaml"))
 	s.write(".config/containers/containers.conf", "[engine]\ncgroup_manager = \"cgroupfs\"\nevents_logger = \"none\"\nruntime = \"crun\"\n")
 	s.write(".config/containers/storage.conf", "[storage]\ndriver = \"vfs\"\n")
+	// crun refuses a host that mounts both versions of cgroups.
+	admin(s).run("! mountpoint -q /sys/fs/cgroup/unified || umount /sys/fs/cgroup/unified")
 	s.run("podman build --network none -t kelp-node:1 -f Containerfile bin")
 
 	s.step("in Podman", func(s terminal) {
 		const run = "podman run --network none --cgroups disabled "
-		s.fails(run+"--rm kelp-node:1", "unmask=ALL")
-		s.run(run + "--detach --name node --security-opt unmask=ALL kelp-node:1")
+		s.fails(run+"--rm --security-opt unmask=ALL kelp-node:1", "sethostname", "seccomp=unconfined")
+		s.run(run + "--detach --name node --security-opt unmask=ALL --security-opt seccomp=unconfined kelp-node:1")
 		defer s.try("podman rm --force --volumes --time 0 node")
 		s.eventually("podman logs node 2>&1", "is up in")
 		s.servesAPod("podman exec -i node kelp")
