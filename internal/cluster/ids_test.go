@@ -39,8 +39,8 @@ func TestKeepIDs(t *testing.T) {
 }
 
 func TestAFolderThatHoldsNoOwnersGivesASingleID(t *testing.T) {
-	m := userns.Map{{Start: 1000, Count: 1}, {Start: 100000, Count: 65536}}
-	caps := host.Capabilities{IDs: userns.IDs{UIDs: m, GIDs: m}, Inside: host.Inside{Chown: "denied"}}
+	caps := usualHost()
+	caps.Inside.Chown = "denied"
 	record, err := decide(state.Cluster{}, nil, config.Config{}, caps, nil)
 	if err != nil || !record.Node.IDs.Single() {
 		t.Errorf("got %v, %v", record.Node.IDs, err)

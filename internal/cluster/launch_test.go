@@ -18,7 +18,10 @@ import (
 
 func usualHost() host.Capabilities {
 	ids := userns.Map{{Start: 1000, Count: 1}, {Start: 100000, Count: 65536}}
-	return host.Capabilities{IDs: userns.IDs{UIDs: ids, GIDs: ids}}
+	return host.Capabilities{
+		User: host.User{UID: 1000, GID: 1000}, IDs: userns.IDs{UIDs: ids, GIDs: ids},
+		FreeBytes: 1 << 40, Limits: host.Limits{OpenFiles: 1 << 20, Processes: 1 << 20},
+	}
 }
 
 func withPods(cidr string) config.Config {

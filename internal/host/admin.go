@@ -60,6 +60,7 @@ func (c Capabilities) Requests() []Request {
 	}
 	switch {
 	case c.User.UID == 0: // The IDs are those of the sandbox that kelp runs in.
+	case c.User.Name == "" && !c.MapIDs.OK(): // No one command makes an account known.
 	case !c.MapIDs.OK():
 		ask(Warning, "let the user map their subordinate IDs", "apt-get install uidmap || dnf install shadow-utils")
 	case c.IDs.Single():

@@ -10,11 +10,11 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"os/user"
 	"path/filepath"
 	"strconv"
 	"strings"
 
+	"github.com/moby/sys/user"
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/net/uplink"
@@ -136,8 +136,8 @@ func (u User) String() string { return cmp.Or(u.Name, fmt.Sprint(u.UID)) }
 func CurrentUser(ctx context.Context) User {
 	u := User{UID: uint32(os.Getuid()), GID: uint32(os.Getgid())}
 	id := strconv.Itoa(os.Getuid())
-	if entry, err := user.LookupId(id); err == nil {
-		u.Name = entry.Username
+	if entry, err := user.LookupUid(os.Getuid()); err == nil {
+		u.Name = entry.Name
 	} else if line, err := exec.CommandContext(ctx, "getent", "passwd", id).Output(); err == nil {
 		// A static program cannot ask LDAP, but the host's own can.
 		u.Name, _, _ = strings.Cut(string(line), ":")

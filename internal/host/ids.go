@@ -2,6 +2,7 @@ package host
 
 import (
 	"fmt"
+	"strings"
 
 	"kelp/internal/userns"
 )
@@ -16,6 +17,10 @@ const usualIDs = 65536
 // are empty if they can.
 func (c Capabilities) Obstacle() (cause, remedy string) {
 	switch {
+	case !c.MapIDs.OK() && c.User.UID == 0:
+		return string(c.MapIDs), "give them to the container that kelp runs in"
+	case !c.MapIDs.OK() && c.User.Name == "" && strings.Contains(string(c.MapIDs), "user name"):
+		return string(c.MapIDs), fmt.Sprintf("ask the admin to make your account known on this host, so that getent passwd %d answers", c.User.UID)
 	case !c.MapIDs.OK():
 		return string(c.MapIDs), "ask the admin to install newuidmap and newgidmap (the package uidmap, or shadow-utils) with their set-ID bits"
 	case c.IDs.Single():

@@ -131,7 +131,7 @@ func TestAUserWhoIsNotInPasswd(t *testing.T) {
 	s.reportOnFailure()
 	s.fetchToolbox()
 	admin(s).run(`sed -i /^ann:/d /etc/passwd; sed -i "s/^ann:/$1:/" /etc/subuid /etc/subgid`, fmt.Sprint(s.UID))
-	s.prints("kelp doctor", fmt.Sprintf("%d (UID %[1]d)", s.UID), "cannot map subordinate IDs")
+	s.prints("kelp doctor", fmt.Sprintf("%d (UID %[1]d)", s.UID), "cannot map subordinate IDs", "getent passwd")
 	s.run(upCommand)
 	s.servesAPod("kelp")
 }
