@@ -46,6 +46,8 @@ const (
 	Data    = Var + "/lib/kelp"
 	PKI     = Data + "/pki"
 	Volumes = Data + "/volumes"
+	// Kept holds the folders outside /var that outlive the node, such as /data.
+	Kept = Data + "/root"
 	// IDs records which pod holds which block of user and group IDs.
 	IDs = Data + "/ids"
 	// Logs has one rotated file for each component.

@@ -25,6 +25,7 @@ containers:
   - {name: labels, mountPath: /labels}
   - {name: image, mountPath: /image}
   - {name: data, mountPath: /data}
+  - {name: path, mountPath: /path}
 - name: user
   image: registry.test/toolbox:1
   securityContext: {runAsUser: 1000}
@@ -39,14 +40,15 @@ volumes:
 - {name: keys, secret: {secretName: keys, defaultMode: 0400}}
 - {name: labels, downwardAPI: {items: [{path: all, fieldRef: {fieldPath: metadata.labels}}]}}
 - {name: image, image: {reference: registry.test/toolbox:1}}
-- {name: data, persistentVolumeClaim: {claimName: data}}`)
+- {name: data, persistentVolumeClaim: {claimName: data}}
+- {name: path, hostPath: {path: /data/by-hand, type: DirectoryOrCreate}}`)
 	owners := func(pod, files, want string) {
 		s.t.Helper()
 		s.equals(fmt.Sprintf("kubectl exec %s -- stat -L -c %%u:%%g %s | sort -u", pod, files), want)
 	}
 	s.run(`kubectl exec first -c user -- sh -c 'cat /key /var/run/secrets/*/serviceaccount/token; touch /part/f; echo kept >/data/f; chmod 4600 /data/f'
-		kubectl exec first -c root -- touch /new /memory/f`)
-	owners("first -c root", "/ /new /bin/busybox /image/bin/busybox /etc/hosts /etc/hostname /etc/resolv.conf /dev/termination-log", "0:0")
+		kubectl exec first -c root -- touch /new /memory/f /path/f`)
+	owners("first -c root", "/ /new /path/f /bin/busybox /image/bin/busybox /etc/hosts /etc/hostname /etc/resolv.conf /dev/termination-log", "0:0")
 	owners("first -c root", "/disk /disk/a /disk/a/b /memory/f /settings/key /keys/key /labels/all /data /data/user", "0:2000")
 	owners("first -c root", "/disk/a/b/f /data/user/f", "1000:2000")
 
@@ -57,12 +59,12 @@ volumes:
 		kubectl exec first -c root -- sh -c 'cat /settings/key /keys/key; stat -L -c %u:%g /settings/key /keys/key | xargs'`, "newnew0:2000 0:2000")
 
 	claimant := `hostUsers: %t
-containers: [{name: c, image: registry.test/toolbox:1, volumeMounts: [{name: data, mountPath: /data}]}]
-volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]`
+containers: [{name: c, image: registry.test/toolbox:1, volumeMounts: [{name: data, mountPath: /data}, {name: path, mountPath: /path}]}]
+volumes: [{name: data, persistentVolumeClaim: {claimName: data}}, {name: path, hostPath: {path: /data}}]`
 	const read = " -- sh -c 'cat /data/user/f; stat -c \"%u:%g %a\" /data/user/f'"
 	block := s.run("kubectl exec first -c root -- cat /proc/self/uid_map")
 	s.createPod("second", fmt.Sprintf(claimant, false))
-	s.awaitEvent("second", "the volume at /data: the claim is in use by pod default/first")
+	s.awaitEvent("second", "the claim is in use by pod default/first")
 	owners("first -c root", "/data/user/f", "1000:2000")
 	s.run("kubectl delete pod first; kubectl annotate pod second looked=now")
 	s.await("--for=condition=Ready pod/second")
@@ -73,6 +75,7 @@ volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]`
 	s.run("kubectl delete pod second")
 	s.startPodSpec("ordinary", fmt.Sprintf(claimant, true))
 	s.equals("kubectl exec ordinary"+read, "kept\n1000:2000 4600")
+	owners("ordinary", "/path /path/by-hand/f", "0:0")
 	s.run("kubectl delete pod ordinary")
 
 	// It changes the owner of its image's volume, and checks it.
@@ -101,7 +104,7 @@ spec:
 {apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: shared},
   spec: {storageClassName: by-hand, accessModes: [ReadWriteOnce], resources: {requests: {storage: 10Mi}}}}`)
 	const mounting = "containers: [{name: c, image: registry.test/toolbox:1, volumeMounts: [{name: v, mountPath: /v}]}]\n"
-	const unchanged = "kelp changes no owners in a hostPath or a --mount"
+	const unchanged = "kelp changes no owners in a --mount"
 	cases := map[string][2]string{
 		"host-path":    {mounting + "volumes: [{name: v, hostPath: {path: /mnt/share}}]", unchanged},
 		"local-volume": {mounting + "volumes: [{name: v, persistentVolumeClaim: {claimName: shared}}]\nsecurityContext: {fsGroup: 2000}", unchanged},

@@ -41,7 +41,7 @@ func (s sparing) NewMounter(spec *volume.Spec, pod *corev1.Pod) (volume.Mounter,
 		for _, m := range s.mounts {
 			if top, err := filepath.EvalSymlinks(m.Node); err == nil && path != "" && (config.Within(path, top) || config.Within(top, path)) {
 				return nil, fmt.Errorf("%s cannot be given to a pod with hostUsers: false: it is on the host's disk, which the node cannot ID-map, "+
-					"and kelp changes no owners in a hostPath or a --mount; use a claim of the default StorageClass, or remove hostUsers: false", path)
+					"and kelp changes no owners in a --mount; use a claim of the default StorageClass, or remove hostUsers: false", path)
 			}
 		}
 	}

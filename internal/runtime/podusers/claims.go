@@ -10,6 +10,8 @@ import (
 	"sync"
 
 	"kelp/internal/atomicfile"
+	"kelp/internal/config"
+	"kelp/internal/layout"
 	"kelp/internal/runtime/idpool"
 	"kelp/internal/runtime/owners"
 )
@@ -25,103 +27,115 @@ type claims struct {
 	// users is a folder in memory, with a file for each pod that has mounted
 	// each volume since the node started.
 	users string
-	// locks has a *sync.Mutex for each volume.
+	// locks has a *sync.Mutex for each family.
 	locks sync.Map
 }
 
-type record struct {
-	Path  string       `json:"path"`
-	Block idpool.Block `json:"block"`
+// holding says that the files at and below Path have the IDs of Block.
+type holding struct {
+	Path    string       `json:"path"`
+	Block   idpool.Block `json:"block"`
+	Pod     string       `json:"pod"`
+	Sandbox string       `json:"sandbox"`
 }
 
-// user is a pod that has mounted a volume.
-type user struct {
-	Pod   string       `json:"pod"`
-	Block idpool.Block `json:"block"`
+// family names the volumes that may share files with the one at root, and starts
+// the names of their files. The provisioner's share none, and any others may.
+func family(root string) string {
+	if config.Within(root, layout.Volumes) {
+		return hash(root)
+	}
+	return "other"
 }
+
+func hash(s string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(s)))[:32] }
 
 // use makes the volume at root the pod's, unless a pod with other IDs runs on it.
 func (c *claims) use(root string, p *pod, running func(sandbox string) bool) error {
-	key := fmt.Sprintf("%x", sha256.Sum256([]byte(root)))[:32]
-	lock, _ := c.locks.LoadOrStore(key, new(sync.Mutex))
+	kin := family(root)
+	lock, _ := c.locks.LoadOrStore(kin, new(sync.Mutex))
 	lock.(*sync.Mutex).Lock()
 	defer lock.(*sync.Mutex).Unlock()
 
-	users := filepath.Join(c.users, key)
-	if _, err := os.Stat(filepath.Join(users, p.sandbox)); err == nil && running(p.sandbox) {
-		return nil
-	}
-	if err := checkUsers(users, p, running); err != nil {
+	users, err := holdings(c.users, kin)
+	if err != nil {
 		return err
+	}
+	for file, user := range users {
+		switch {
+		case user.Sandbox == p.sandbox && config.Within(root, user.Path):
+			return nil
+		case !running(user.Sandbox):
+			if err := os.Remove(file); err != nil {
+				return err
+			}
+		case user.Block != p.block && nested(root, user.Path):
+			return fmt.Errorf("the claim is in use by pod %s, which has other user IDs: with hostUsers: false, a volume's files can belong to only one pod at a time; "+
+				"this pod starts when that one has ended (a Deployment needs the strategy Recreate)", user.Pod)
+		}
 	}
 	// Even the same block starts afresh: the kubelet has just applied fsGroup.
-	path := filepath.Join(c.records, key)
-	if err := restore(path); err != nil {
+	if err := c.restore(root); err != nil {
 		return err
 	}
+	name, now := kin+"-"+hash(root), holding{root, p.block, p.name, p.sandbox}
 	if p.block.Size > 0 {
 		if err := owners.Check(root, p.block); err != nil {
 			return fmt.Errorf("%w; change its owner from another pod, or raise userNamespaces.idsPerPod in kelp's config", err)
 		}
-		if err := write(path, record{root, p.block}); err != nil {
+		if err := write(filepath.Join(c.records, name), now); err != nil {
 			return err
 		}
 		if err := owners.Shift(root, p.block); err != nil {
 			return err
 		}
 	}
-	return write(filepath.Join(users, p.sandbox), user{p.name, p.block})
+	return write(filepath.Join(c.users, name+"-"+p.sandbox), now)
 }
 
-// checkUsers forgets the pods that have ended, and fails if one that runs has
-// other IDs than p.
-func checkUsers(dir string, p *pod, running func(sandbox string) bool) error {
-	entries, _ := os.ReadDir(dir)
-	for _, entry := range entries {
-		path := filepath.Join(dir, entry.Name())
-		if !running(entry.Name()) {
-			if err := os.Remove(path); err != nil {
-				return err
-			}
+// restore gives their plain owners back to the shifted volumes that share files
+// with the one at root.
+func (c *claims) restore(root string) error {
+	records, err := holdings(c.records, family(root))
+	if err != nil {
+		return err
+	}
+	for file, r := range records {
+		if !nested(root, r.Path) {
 			continue
 		}
-		var other user
-		if err := read(path, &other); err != nil {
+		if err := owners.Unshift(r.Path, r.Block); err != nil && !errors.Is(err, os.ErrNotExist) {
 			return err
 		}
-		if other.Block != p.block {
-			return fmt.Errorf("the claim is in use by pod %s, which has other user IDs: with hostUsers: false, a claim's files can belong to only one pod at a time; "+
-				"this pod starts when that one has ended (a Deployment needs the strategy Recreate)", other.Pod)
+		if err := os.Remove(file); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// restore gives a volume its plain owners back, if it has a record.
-func restore(path string) error {
-	var r record
-	if err := read(path, &r); errors.Is(err, os.ErrNotExist) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	if err := owners.Unshift(r.Path, r.Block); err != nil {
-		return err
-	}
-	return os.Remove(path)
-}
-
 // forgetDeleted removes the records of volumes that no longer exist.
 func (c *claims) forgetDeleted() {
-	entries, _ := os.ReadDir(c.records)
-	for _, entry := range entries {
-		var r record
-		if path := filepath.Join(c.records, entry.Name()); read(path, &r) == nil {
-			if _, err := os.Lstat(r.Path); errors.Is(err, os.ErrNotExist) {
-				_ = os.Remove(path) // The next start tries again.
-			}
+	records, _ := holdings(c.records, "*") // The volume's next pod reports a bad one.
+	for file, r := range records {
+		if _, err := os.Lstat(r.Path); errors.Is(err, os.ErrNotExist) {
+			_ = os.Remove(file) // The next start tries again.
 		}
 	}
+}
+
+// holdings reads a family's files in dir, and returns them by their paths.
+func holdings(dir, family string) (map[string]holding, error) {
+	files, err := filepath.Glob(filepath.Join(dir, family+"-*"))
+	all := map[string]holding{}
+	for _, file := range files {
+		var h holding
+		if err := read(file, &h); err != nil {
+			return nil, err
+		}
+		all[file] = h
+	}
+	return all, err
 }
 
 func read(path string, into any) error {

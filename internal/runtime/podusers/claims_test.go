@@ -1,6 +1,7 @@
 package podusers
 
 import (
+	"errors"
 	"os"
 	"strings"
 	"syscall"
@@ -58,4 +59,42 @@ func TestClaimPassesFromPodToPod(t *testing.T) {
 	}
 	use("a", 10000, 10001, "beyond the pod's 2048 IDs")
 	use("plain", 0, 10001, "")
+}
+
+func TestVolumesInsideEachOtherAreOneClaim(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("changing owners needs root")
+	}
+	top, c := t.TempDir(), &claims{records: t.TempDir(), users: t.TempDir()}
+	x, y := top+"/x", top+"/y"
+	if err := errors.Join(os.Mkdir(x, 0o700), os.Mkdir(y, 0o700)); err != nil {
+		t.Fatal(err)
+	}
+	running := map[string]bool{}
+	use := func(name string, first uint32, root string, allowed bool, want [3]uint32) {
+		t.Helper()
+		running[name] = true
+		p := &pod{name: name, sandbox: name, block: idpool.Block{UID: first, GID: first, Size: min(first, 2048)}}
+		err := c.use(root, p, func(sandbox string) bool { return running[sandbox] })
+		var got [3]uint32
+		for i, path := range []string{top, x, y} {
+			var st syscall.Stat_t
+			if err := syscall.Stat(path, &st); err != nil {
+				t.Fatal(err)
+			}
+			got[i] = st.Uid
+		}
+		if (err == nil) != allowed || got != want {
+			t.Fatalf("%s on %s: %v; the owners are %v, want %v", name, root, err, got, want)
+		}
+	}
+	use("a", 10000, x, true, [3]uint32{0, 10000, 0})
+	use("b", 20000, y, true, [3]uint32{0, 10000, 20000})
+	use("a", 10000, top, false, [3]uint32{0, 10000, 20000})
+	delete(running, "b")
+	use("a", 10000, top, true, [3]uint32{10000, 10000, 10000})
+	use("a", 10000, y, true, [3]uint32{10000, 10000, 10000})
+	use("plain", 0, y, false, [3]uint32{10000, 10000, 10000})
+	delete(running, "a")
+	use("plain", 0, y, true, [3]uint32{})
 }

@@ -40,8 +40,16 @@ var kinds = map[string]kind{
 	"kubernetes.io~local-volume": claimed,
 }
 
-// nodeData are the folders that no local volume can make a pod's.
+// nodeData are the folders that no volume can make a pod's.
 var nodeData = []string{layout.KubeletRoot, layout.ContainerdRoot, layout.Etcd, layout.Data, layout.Var + "/log"}
+
+// forVolumes reports whether a path in the node's data is there only for pods.
+func forVolumes(path string) bool {
+	return config.Within(path, layout.Kept) || path != "" && !slices.ContainsFunc(nodeData, func(dir string) bool { return nested(path, dir) })
+}
+
+// nested reports whether either path is, or lies below, the other.
+func nested(a, b string) bool { return config.Within(a, b) || config.Within(b, a) }
 
 // volume is the volume that a mount shows all or a part of.
 type volume struct {
@@ -59,6 +67,10 @@ func (m *Manager) prepareMounts(ctx context.Context, p *pod, mounts []*cri.Mount
 		if mount.GetImage() != nil || (p.block.Size == 0 && !mayBeClaim(p, mount.HostPath)) {
 			continue
 		}
+		// The runtime makes a source that is missing, but too late to be looked at.
+		if _, err := os.Stat(mount.HostPath); errors.Is(err, os.ErrNotExist) && p.block.Size > 0 {
+			_ = os.MkdirAll(mount.HostPath, 0o755) // If that fails, so does the search below.
+		}
 		var err error
 		if table == nil {
 			if table, err = readMountTable(); err != nil {
@@ -66,6 +78,9 @@ func (m *Manager) prepareMounts(ctx context.Context, p *pod, mounts []*cri.Mount
 			}
 		}
 		v, err := findVolume(table, p.dir, mount.HostPath)
+		if err != nil && p.block.Size == 0 {
+			continue // No claim is so hard to find, and the runtime may well mount it.
+		}
 		if err == nil && v.kind == claimed {
 			err = m.claims.use(v.root, p, running)
 		}
@@ -81,8 +96,7 @@ func (m *Manager) prepareMounts(ctx context.Context, p *pod, mounts []*cri.Mount
 
 // mayBeClaim spares most ordinary pods the reading of the mount table.
 func mayBeClaim(p *pod, source string) bool {
-	return slices.ContainsFunc([]string{layout.Volumes, p.dir + "/volumes/kubernetes.io~local-volume", p.dir + "/volume-subpaths"},
-		func(dir string) bool { return config.Within(source, dir) })
+	return source != "" && (!config.Within(source, p.dir) || kindOf(source) == claimed || config.Within(source, p.dir+"/volume-subpaths"))
 }
 
 // give makes one mount's files the pod's: by a mapping, which stays in mount
@@ -100,7 +114,7 @@ func (m *Manager) give(ctx context.Context, p *pod, v volume, mount *cri.Mount) 
 		if info, err := os.Stat(mount.HostPath); err == nil && info.Mode()&os.ModeDevice != 0 {
 			return nil // A device has no files, and its mode says who may open it.
 		}
-		return fmt.Errorf("%s cannot be given to a pod with hostUsers: false: %w, and kelp changes no owners in a hostPath or a --mount; "+
+		return fmt.Errorf("%s cannot be given to a pod with hostUsers: false: %w, and kelp changes no owners in a --mount or in the node's own folders; "+
 			"use a claim of the default StorageClass, or remove hostUsers: false", mount.HostPath, cause)
 	case v.kind == rewritten:
 		return m.updates.follow(ctx, v.root, p.block)
@@ -117,9 +131,7 @@ func (m *Manager) give(ctx context.Context, p *pod, v volume, mount *cri.Mount) 
 // a claim and a subPath are bind mounts that may lead into the user's folders.
 func findVolume(table mountTable, podDir, source string) (volume, error) {
 	at, _, err := table.locate(source)
-	if errors.Is(err, os.ErrNotExist) {
-		return volume{}, nil
-	} else if err != nil {
+	if err != nil {
 		return volume{}, err
 	}
 	data, _, err := table.locate(layout.Var)
@@ -148,11 +160,14 @@ func findVolume(table mountTable, podDir, source string) (volume, error) {
 			continue
 		}
 		switch kind, root := kindOf(dir), inData(top); {
-		case kind == claimed && root != "" && !slices.ContainsFunc(nodeData, func(d string) bool { return config.Within(root, d) || config.Within(d, root) }):
+		case kind == claimed && forVolumes(root):
 			return volume{claimed, root, subPath}, nil
 		case kind != claimed && (root == dir || (mount.Mountpoint == dir && mount.FSType == "tmpfs" && mount.Root == "/")):
 			return volume{kind, dir, subPath}, nil
 		}
+	}
+	if forVolumes(path) {
+		return volume{kind: claimed, root: path}, nil // A hostPath.
 	}
 	return volume{}, nil
 }

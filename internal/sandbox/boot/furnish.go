@@ -68,7 +68,7 @@ func furnish(b *sandbox.Boot) error {
 		return fmt.Errorf("install busybox: %w: %s", err, out)
 	}
 	for _, dir := range kept {
-		source := filepath.Join(layout.Data, "root", dir)
+		source := filepath.Join(layout.Kept, dir)
 		if err := os.MkdirAll(source, 0o755); err != nil {
 			return err
 		}
