@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"runtime"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -28,13 +29,15 @@ const (
 	forEcho   = 'e'
 	forOnce   = '1' // One byte comes back, and the server closes.
 	forHold   = 'h' // One byte comes back, and the server keeps the connection.
-	forCount  = 'n' // The count of datagrams so far comes back.
+	forCount  = 'n' // The count of what was received comes back.
 )
 
 const (
 	chunkSize    = 128 << 10
 	datagramSize = 64
 	burst        = 64
+	// pause is how long a call may block before the job looks at the clock.
+	pause = 50 * time.Millisecond
 )
 
 // congestion is the one algorithm that every kernel allows every user. A default
@@ -56,9 +59,12 @@ type outcome struct {
 	Error   string
 }
 
-var datagrams atomic.Int64
+// received counts the bytes of sinks, and datagrams.
+var received atomic.Int64
 
 func work(portText string) error {
+	// With processors to spare, the scheduler leaves blocked threads alone.
+	runtime.GOMAXPROCS(16)
 	port, err := strconv.Atoi(portText)
 	if err != nil {
 		return err
@@ -103,11 +109,9 @@ func serve(fd int, purpose byte) {
 			_ = json.NewEncoder(conn).Encode(j.do())
 		}
 	case forSink:
-		var total int64
 		for n, _ := read(fd, buffer); n > 0; n, _ = read(fd, buffer) {
-			total += int64(n)
+			received.Add(int64(n))
 		}
-		_, _ = fmt.Fprintln(conn, total)
 	case forSource:
 		for write(fd, buffer) == nil {
 		}
@@ -115,7 +119,7 @@ func serve(fd int, purpose byte) {
 		for n, _ := read(fd, buffer); n > 0 && write(fd, buffer[:n]) == nil; n, _ = read(fd, buffer) {
 		}
 	case forCount:
-		_, _ = fmt.Fprintln(conn, datagrams.Load())
+		_, _ = fmt.Fprintln(conn, received.Load())
 	}
 }
 
@@ -124,7 +128,7 @@ func serve(fd int, purpose byte) {
 func serveDatagrams(fd int) {
 	for b := newBurst(); ; {
 		n := b.receive(fd)
-		datagrams.Add(int64(n))
+		received.Add(int64(n))
 		for i := range n {
 			if size := b.messages[i].size; size != datagramSize {
 				length, _ := time.ParseDuration(string(b.data[i][:size]))
@@ -164,23 +168,44 @@ func (j job) repeat(step func() (int, error)) (total int64, err error) {
 
 // send counts what the other end says it received.
 func (j job) send() (int64, error) {
-	fd, err := j.open(forSink)
+	before, err := readCount(j.open(forCount))
 	if err != nil {
 		return 0, err
 	}
-	buffer := make([]byte, chunkSize)
-	_, err = j.repeat(func() (int, error) { return 0, write(fd, buffer) })
-	return readCount(fd, errors.Join(err, unix.Shutdown(fd, unix.SHUT_WR)))
+	return j.stream(forSink, func(fd int, buffer []byte) (int64, error) {
+		if _, err := j.repeat(func() (int, error) { return unlessStalled(unix.Write(fd, buffer)) }); err != nil {
+			return 0, err
+		}
+		after, err := readCount(j.open(forCount))
+		return after - before, err
+	})
 }
 
 func (j job) receive() (int64, error) {
-	fd, err := j.open(forSource)
+	return j.stream(forSource, func(fd int, buffer []byte) (int64, error) {
+		return j.repeat(func() (int, error) { return unlessStalled(read(fd, buffer)) })
+	})
+}
+
+// stream gives use a connection on which a stall cannot outlast the job, and
+// then resets it, so that nothing of it runs into the next job.
+func (j job) stream(purpose byte, use func(fd int, buffer []byte) (int64, error)) (int64, error) {
+	fd, err := j.open(purpose)
 	if err != nil {
 		return 0, err
 	}
 	defer unix.Close(fd)
-	buffer := make([]byte, chunkSize)
-	return j.repeat(func() (int, error) { return read(fd, buffer) })
+	if err := errors.Join(setTimeout(fd, pause), unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})); err != nil {
+		return 0, err
+	}
+	return use(fd, make([]byte, chunkSize))
+}
+
+func unlessStalled(n int, err error) (int, error) {
+	if err == unix.EAGAIN || err == unix.EINTR {
+		return 0, nil
+	}
+	return n, err
 }
 
 func (j job) exchange() (int64, error) {
@@ -275,11 +300,11 @@ func (j job) dial(kind int) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	limit := unix.NsecToTimeval(int64(5 * time.Second))
+	limit := 5 * time.Second
 	if kind == unix.SOCK_DGRAM {
-		limit = unix.NsecToTimeval(int64(50 * time.Millisecond))
+		limit = pause
 	}
-	err = errors.Join(unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &limit), unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &limit))
+	err = setTimeout(fd, limit)
 	for address := (&unix.SockaddrInet4{Addr: j.Target.Addr().As4(), Port: int(j.Target.Port())}); err == nil; err = nil {
 		if err = unix.Connect(fd, address); err == nil || err == unix.EISCONN {
 			return fd, nil
@@ -289,6 +314,11 @@ func (j job) dial(kind int) (int, error) {
 	}
 	unix.Close(fd)
 	return -1, fmt.Errorf("connect to %s: %w", j.Target, err)
+}
+
+func setTimeout(fd int, d time.Duration) error {
+	limit := unix.NsecToTimeval(int64(d))
+	return errors.Join(unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &limit), unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &limit))
 }
 
 func socket(kind int) (int, error) {

@@ -168,7 +168,7 @@ func (s Spec) configureNode() error {
 			return err
 		}
 	}
-	return nil
+	return s.nodeRules()
 }
 
 // Intercept gives all of the node's traffic to the agent. The error is

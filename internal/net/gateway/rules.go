@@ -11,6 +11,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"kelp/internal/layout"
 	"kelp/internal/net/reach"
 )
 
@@ -70,6 +71,21 @@ func (s Spec) forwardRules(out string, policy *reach.Policy) error {
 	return nil
 }
 
+// nodeRules keep the user's connections to the API out of the node's conntrack
+// table, which a pod can fill.
+func (s Spec) nodeRules() error {
+	r, f := newRuleset(), s.Addresses.IPv4
+	client, node := single(f.Client()), single(f.Node(s.Index))
+	in := r.chain("prerouting", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
+	out := r.chain("output", nftables.ChainTypeFilter, nftables.ChainHookOutput, nftables.ChainPriorityRaw)
+	r.add(in, protocol(unix.IPPROTO_TCP), toPort(layout.APIPort), to(node), source(client), terms{&expr.Notrack{}})
+	r.add(out, protocol(unix.IPPROTO_TCP), fromPort(layout.APIPort), to(client), source(node), terms{&expr.Notrack{}})
+	if err := r.conn.Flush(); err != nil {
+		return fmt.Errorf("add nftables rules: %w; the kernel needs the modules nf_tables and nft_ct", err)
+	}
+	return nil
+}
+
 type ruleset struct {
 	conn  *nftables.Conn
 	table *nftables.Table
@@ -79,7 +95,7 @@ type ruleset struct {
 
 func newRuleset() *ruleset {
 	conn := &nftables.Conn{}
-	return &ruleset{conn: conn, table: conn.AddTable(&nftables.Table{Name: "kelp", Family: nftables.TableFamilyINet})}
+	return &ruleset{conn: conn, table: conn.AddTable(&nftables.Table{Name: "kelp-uplink", Family: nftables.TableFamilyINet})}
 }
 
 func (r *ruleset) prerouting() *nftables.Chain {
@@ -149,17 +165,26 @@ func family(like netip.Addr) byte {
 
 func version(like netip.Addr) terms { return meta(expr.MetaKeyNFPROTO, []byte{family(like)}) }
 
-func to(r netip.Prefix) terms {
-	offset, address := 16, r.Addr().AsSlice()
+func source(r netip.Prefix) terms { return within(r, 12, 8) }
+
+func to(r netip.Prefix) terms { return within(r, 16, 24) }
+
+// within matches the address at an offset in the header of r's IP version.
+func within(r netip.Prefix, offset, offset6 int) terms {
+	address := r.Addr().AsSlice()
 	if r.Addr().Is6() {
-		offset = 24
+		offset = offset6
 	}
 	return append(version(r.Addr()), load(expr.PayloadBaseNetworkHeader, offset, len(address)),
 		mask(ipNet(r).Mask...), compare(expr.CmpOpEq, address...))
 }
 
-func toPort(port uint16) terms {
-	return terms{load(expr.PayloadBaseTransportHeader, 2, 2), compare(expr.CmpOpEq, byte(port>>8), byte(port))}
+func fromPort(number uint16) terms { return port(0, number) }
+
+func toPort(number uint16) terms { return port(2, number) }
+
+func port(offset int, number uint16) terms {
+	return terms{load(expr.PayloadBaseTransportHeader, offset, 2), compare(expr.CmpOpEq, byte(number>>8), byte(number))}
 }
 
 // opening matches the first SYN of a connection, or with CmpOpNeq any other

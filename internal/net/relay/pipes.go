@@ -9,8 +9,9 @@ import (
 // Pipes count against an allowance of 64 MiB that the user's other programs and
 // pods share, so streams borrow from a few, and only while bytes are in flight.
 const (
-	MaxPipes = 16
-	pipeSize = 1 << 20
+	MaxPipes  = 16
+	idlePipes = 4
+	pipeSize  = 1 << 20
 )
 
 type pipe struct{ r, w int }
@@ -43,7 +44,7 @@ func (pp *pipePool) get() *pipe {
 func (pp *pipePool) put(p *pipe, empty bool) {
 	pp.mu.Lock()
 	defer pp.mu.Unlock()
-	if empty {
+	if empty && len(pp.idle) < idlePipes {
 		pp.idle = append(pp.idle, p)
 		return
 	}

@@ -13,6 +13,18 @@ import (
 	"kelp/internal/layout"
 )
 
+// The kernel takes a long list of rules only in parts.
+func TestLongestRuleList(t *testing.T) {
+	settings := config.Network{Driver: config.DriverSlirp4netns}
+	for i := range byte(128) {
+		settings.DenyEgress = append(settings.DenyEgress, netip.PrefixFrom(netip.AddrFrom4([4]byte{192, 0, 2, 127 - i}), 32))
+		settings.AllowEgress = append(settings.AllowEgress, netip.PrefixFrom(netip.AddrFrom4([4]byte{192, 0, 2, 128 + i}), 32))
+	}
+	r := newRig(t, rigOptions{Network: settings, prepare: offerTun})
+	r.serve(r.peer, 7, echo)
+	r.fails(syscall.EHOSTUNREACH)(r.fromPod("tcp", at(r.peer.IPv4, 7)))
+}
+
 func offerTun(r *rig) { r.check(r.host.OfferTun(r.Context())) }
 
 // hide makes programs vanish from the host.

@@ -5,11 +5,14 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"kelp/internal/config"
 	"kelp/internal/layout"
@@ -173,6 +176,23 @@ func TestTakenAPIPort(t *testing.T) {
 	r.eventually("the agent says why it ends", func() bool {
 		return strings.Contains(r.log.String(), "127.0.0.1:16443: another program has that port")
 	})
+}
+
+// A pod can fill the node's conntrack table, so the API must need no entry there.
+func TestAPIIsNotTracked(t *testing.T) {
+	r := newRig(t, rigOptions{})
+	r.check(r.node.Do(exec.Command("nft", "table ip t { chain c { type filter hook input priority 0; ct state invalid drop; }; }").Run))
+	r.serve(r.node, layout.APIPort, echo)
+	r.publish(r.whoamiListeners(8080)...)
+	r.hears("hello\n")(r.dial(r.user, "tcp", anyone, at(loopback4, apiPort)))
+	r.hears(testAddresses.IPv4.Client())(r.dial(r.user, "tcp", anyone, at(loopback4, 8080)))
+	r.check(r.node.Do(func() error {
+		flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, syscall.AF_INET)
+		if len(flows) != 1 || flows[0].Forward.DstPort != 8080 {
+			t.Errorf("the node tracks %v, want only port 8080", flows)
+		}
+		return err
+	}))
 }
 
 func TestFloodLeavesRoom(t *testing.T) {
