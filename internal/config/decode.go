@@ -84,6 +84,9 @@ func (d *decoder) mapping(n *yaml.Node, t reflect.Type, path string, depth int) 
 			d.failf(path, "a field's name must be text, not %s", describe(key))
 		} else if err != nil {
 			d.failf(child, "%v", err)
+		} else if isNull(value) && t.Kind() == reflect.Map && (childType.Kind() == reflect.Bool || childType.Kind() == reflect.String) {
+			// Unlike a field that is left out, this entry would count as false or "".
+			d.failf(child, "has no value")
 		} else {
 			out[key.Value] = d.value(value, childType, child, depth+1)
 		}

@@ -85,7 +85,7 @@ func onlyDocument(data []byte) (*yaml.Node, error) {
 		case errors.Is(err, io.EOF):
 			return found, nil
 		case err != nil:
-			return nil, fmt.Errorf("not valid YAML: %s", strings.TrimPrefix(err.Error(), "yaml: "))
+			return nil, fmt.Errorf("not valid YAML: %s%s", strings.TrimPrefix(err.Error(), "yaml: "), pasteHint(data))
 		case isNull(doc.Content[0]):
 		case found != nil:
 			return nil, fmt.Errorf("line %d: a config file has one document, and this is a second", doc.Line)
@@ -93,6 +93,23 @@ func onlyDocument(data []byte) (*yaml.Node, error) {
 			found = doc.Content[0]
 		}
 	}
+}
+
+// pasteHint names what pasting from a page leaves behind, and is hard to see.
+func pasteHint(data []byte) string {
+	number := 0
+	for line := range strings.Lines(string(data)) {
+		number++
+		switch {
+		case strings.HasPrefix(line, "```"):
+			return fmt.Sprintf("; line %d is a Markdown fence", number)
+		case strings.HasPrefix(strings.TrimLeft(line, " "), "\t"):
+			return fmt.Sprintf("; line %d is indented with a tab, and YAML wants spaces", number)
+		case strings.ContainsRune(line, '\u00a0'):
+			return fmt.Sprintf("; line %d has a no-break space", number)
+		}
+	}
+	return ""
 }
 
 func convert(tree, into any) error {

@@ -9,7 +9,6 @@ import (
 	"sync"
 	"time"
 
-	"kelp/internal/atomicfile"
 	"kelp/internal/kubeconfig"
 	"kelp/internal/pki"
 )
@@ -62,12 +61,12 @@ func (k *keeper) renew(ctx context.Context) error {
 	record := k.launch.Record
 	k.mu.Unlock()
 	entry := kubeconfig.Entry{Name: cluster.Context(), Server: record.Server(), CA: credentials.CA, Cert: credentials.Cert, Key: credentials.Key}
-	own, err := entry.Render()
-	if err == nil {
-		err = atomicfile.Write(cluster.Kubeconfig(), own, 0o600)
+	// An edit keeps what the user set through kelp kubectl config, such as a namespace.
+	if kubeconfig.Check(cluster.Kubeconfig()) != nil {
+		_ = os.Remove(cluster.Kubeconfig())
 	}
-	if err != nil {
-		return fmt.Errorf("write %s: %w", cluster.Kubeconfig(), err)
+	if err := kubeconfig.Add(ctx, cluster.Kubeconfig(), entry); err != nil {
+		return err
 	}
 	k.admin.entry = entry
 	for _, path := range record.Kubeconfigs {

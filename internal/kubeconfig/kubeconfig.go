@@ -24,17 +24,6 @@ type Entry struct {
 	Key  []byte `json:"key"`
 }
 
-// Render returns a kubeconfig with just this entry.
-func (e Entry) Render() ([]byte, error) {
-	doc, err := parse(nil)
-	if err != nil {
-		return nil, err
-	}
-	doc.put(e)
-	doc.use(e.Name)
-	return doc.render()
-}
-
 const currentContext = "current-context"
 
 // sections are a kubeconfig's lists, with the key under which an item holds its fields.
