@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
@@ -55,14 +54,23 @@ func New(id layout.Identity) (*kubernetes.Clientset, error) {
 func Await(ctx context.Context, what string, check func(context.Context) error) error {
 	const interval, reportEvery = 25 * time.Millisecond, 5 * time.Second
 	reported := time.Now()
-	return wait.PollUntilContextCancel(ctx, interval, true, func(ctx context.Context) (bool, error) {
-		ctx, cancel := context.WithTimeout(ctx, 2*reportEvery)
-		defer cancel()
-		err := check(ctx)
-		if err != nil && time.Since(reported) > reportEvery {
+	for {
+		began := time.Now()
+		try, cancel := context.WithTimeout(ctx, time.Minute)
+		err := check(try)
+		cancel()
+		if err == nil {
+			return nil
+		}
+		if time.Since(reported) > reportEvery {
 			klog.InfoS("Still waiting", "for", what, "cause", err)
 			reported = time.Now()
 		}
-		return err == nil, nil
-	})
+		// On a slow host, asking at once again would starve what is being waited for.
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(min(max(time.Since(began), interval), time.Second)):
+		}
+	}
 }

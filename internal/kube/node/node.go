@@ -84,7 +84,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 		}{
 			{"the node to be ready", func(ctx context.Context) error { return checkNode(ctx, api, n.Name, began) }},
 			{"the default namespace", func(ctx context.Context) error { return checkNamespace(ctx, api) }},
-			{"cluster DNS", func(ctx context.Context) error { return dns.Check(ctx, n) }},
+			{"cluster DNS", func(ctx context.Context) error { return dns.Check(ctx, n, began) }},
 		} {
 			if err := client.Await(running, step.what, step.check); err != nil {
 				return err
