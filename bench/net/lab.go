@@ -24,6 +24,15 @@ const (
 	localPort  = 5001 // on the contenders' host
 )
 
+// With the kernel's stock send buffers, pasta and slirp4netns take more from a
+// sender than their socket holds, drop the rest, and wait out a retransmission
+// timer. The hosts spare them that, but for one trial that shows it.
+const (
+	largeBuffers   = "net/ipv4/tcp_wmem=4096 16777216 16777216"
+	stockBuffers   = "net/ipv4/tcp_wmem=4096 16384 4194304"
+	receiveBuffers = "net/ipv4/tcp_rmem=4096 131072 6291456"
+)
+
 // lab is two hosts: near, with every contender, and far.
 type lab struct {
 	options
@@ -51,7 +60,7 @@ func (l *lab) build(ctx context.Context) (err error) {
 			return err
 		}
 		// One contender's closed connections must not use up the ports of the next.
-		if err := host.Sysctl("net/ipv4/tcp_max_tw_buckets=0", "net/ipv4/tcp_congestion_control="+congestion); err != nil {
+		if err := host.Sysctl("net/ipv4/tcp_max_tw_buckets=0", "net/ipv4/tcp_congestion_control="+congestion, largeBuffers, receiveBuffers); err != nil {
 			return err
 		}
 		if *user, err = host.AddUser("bench", testhost.UserOptions{}); err != nil {

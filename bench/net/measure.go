@@ -34,23 +34,27 @@ type trial struct {
 	route   route
 	load    string
 	figures []figure
+	// stock is set to run with the stock send buffers.
+	stock bool
 }
 
 func trials() []trial {
 	perSecond := func(o outcome) float64 { return float64(o.Count) / o.Elapsed.Seconds() }
 	stream := func(r route, load, name string) trial {
-		return trial{r, load, []figure{
+		return trial{route: r, load: load, figures: []figure{
 			{r, name + ", Gbit/s", false, func(o outcome, _ time.Duration) float64 { return perSecond(o) * 8 / 1e9 }},
 			{r, name + ", CPU ms/GB", true, func(o outcome, cpu time.Duration) float64 { return cpu.Seconds() * 1e12 / float64(o.Count) }},
 		}}
 	}
 	thousands := func(r route, load, name string) trial {
-		return trial{r, load, []figure{{r, name + ", 1000/s", false, func(o outcome, _ time.Duration) float64 { return perSecond(o) / 1e3 }}}}
+		return trial{route: r, load: load, figures: []figure{{r, name + ", 1000/s", false, func(o outcome, _ time.Duration) float64 { return perSecond(o) / 1e3 }}}}
 	}
 	latency := func(r route) trial {
-		return trial{r, "exchange", []figure{{r, "Round trip, µs", true, func(o outcome, _ time.Duration) float64 { return 1e6 / perSecond(o) }}}}
+		return trial{route: r, load: "exchange", figures: []figure{{r, "Round trip, µs", true, func(o outcome, _ time.Duration) float64 { return 1e6 / perSecond(o) }}}}
 	}
-	var all []trial
+	stock := stream(outgoing, "send", "TCP send with stock buffers")
+	stock.stock, stock.figures = true, stock.figures[:1]
+	all := []trial{stock}
 	for _, r := range []route{outgoing, fromNetwork} {
 		all = append(all, stream(r, "send", "TCP send"), stream(r, "receive", "TCP receive"),
 			thousands(r, "udp-send", "UDP send"), thousands(r, "udp-receive", "UDP receive"),
@@ -108,8 +112,12 @@ func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Dura
 	case fromLoopback:
 		client, target = netip.AddrPortFrom(l.near.Host.IPv4, localPort), netip.AddrPortFrom(loopback, c.port)
 	}
+	buffers := largeBuffers
+	if t.stock {
+		buffers = stockBuffers
+	}
 	processes, err := l.procDirs("netbench", c.helper)
-	if err != nil {
+	if err = errors.Join(err, l.near.Host.Sysctl(buffers)); err != nil {
 		return outcome{}, 0, err
 	}
 	time.Sleep(20 * time.Millisecond) // The last load's queues run dry.
