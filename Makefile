@@ -7,19 +7,20 @@ KUBERNETES := $(call module_version,k8s.io/kubernetes)
 CONTAINERD := $(call module_version,github.com/containerd/containerd/v2)
 ETCD := $(call module_version,go.etcd.io/etcd/server/v3)
 RUNC := $(call module_version,github.com/opencontainers/runc)
+GVISOR := $(shell awk '$$1 == "gvisor.dev/gvisor" { print $$2; exit }' gvisor/go.mod)
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
 # Without these, Kubernetes calls itself v0.0.0.
 kube_version = gitVersion=$(KUBERNETES) gitMajor=1 gitMinor=$(word 2,$(subst ., ,$(KUBERNETES))) gitTreeState=clean gitCommit=
 KUBE_LDFLAGS := $(foreach package,k8s.io/component-base/version k8s.io/client-go/pkg/version,$(addprefix -X $(package).,$(kube_version))) \
 	-X github.com/containerd/containerd/v2/version.Version=$(CONTAINERD)
-KELP_LDFLAGS = $(addprefix -X kelp/internal/version.,Kelp=$(VERSION) Kubernetes=$(KUBERNETES) Containerd=$(CONTAINERD) Etcd=$(ETCD) Runc=$(RUNC))
+KELP_LDFLAGS = $(addprefix -X kelp/internal/version.,Kelp=$(VERSION) Kubernetes=$(KUBERNETES) Containerd=$(CONTAINERD) Etcd=$(ETCD) Runc=$(RUNC) GVisor=$(GVISOR))
 
 PAYLOAD := build/payload
 # Go decides whether a program is out of date, and leaves it alone if not.
 GO_PROGRAMS := $(addprefix $(PAYLOAD)/bin/,$(notdir $(wildcard cmd/kelp-*)))
 
-bin/kelp: build/kelp $(GO_PROGRAMS) $(addprefix $(PAYLOAD)/bin/,runc pause nft)
+bin/kelp: build/kelp $(GO_PROGRAMS) $(addprefix $(PAYLOAD)/bin/,runc runsc kelp-shim-gvisor pause nft)
 	@mkdir -p bin
 	go run ./tools/pack build/kelp $(PAYLOAD) $@
 
@@ -29,10 +30,18 @@ build/kelp: FORCE
 $(GO_PROGRAMS): $(PAYLOAD)/bin/%: FORCE
 	@$(call go_build,./cmd/$*,$(KUBE_LDFLAGS))
 
+# gVisor needs older versions of containerd and the OCI types, so it has a Go
+# module of its own.
+$(PAYLOAD)/bin/runsc: FORCE
+	@$(call go_build,gvisor.dev/gvisor/runsc,-X gvisor.dev/gvisor/runsc/version.version=$(GVISOR),gvisor)
+
+$(PAYLOAD)/bin/kelp-shim-gvisor: FORCE
+	@$(call go_build,./kelp-shim-gvisor,,gvisor)
+
 # go build touches a program that is up to date; keep its time, so that the
 # payload is packed again only after a change.
 go_build = echo "go build $(1)"; mkdir -p $(@D) build/go && \
-	go build -ldflags '-s -w $(2)' -o build/go/$(@F) $(1) && \
+	go build -C $(or $(3),.) -ldflags '-s -w $(2)' -o '$(CURDIR)/build/go/$(@F)' $(1) && \
 	{ cmp -s build/go/$(@F) $@ || cp build/go/$(@F) $@; }
 
 $(PAYLOAD)/bin/runc: go.mod | check-deps
@@ -68,3 +77,4 @@ clean:
 
 -include test/test.mk
 -include bench/net/bench.mk
+-include bench/pods/bench.mk

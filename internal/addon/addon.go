@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	nodev1 "k8s.io/api/node/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -15,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"kelp/internal/addon/storage"
+	"kelp/internal/config"
 	"kelp/internal/plan"
 )
 
@@ -41,6 +43,10 @@ func Install(ctx context.Context, n *plan.Node, api kubernetes.Interface) error 
 		if err := ensure(ctx, api.DiscoveryV1().EndpointSlices(metav1.NamespaceSystem), slice); err != nil {
 			return err
 		}
+	}
+	gvisor := &nodev1.RuntimeClass{ObjectMeta: metav1.ObjectMeta{Name: config.GVisorHandler}, Handler: config.GVisorHandler}
+	if err := ensure(ctx, api.NodeV1().RuntimeClasses(), gvisor); err != nil {
+		return err
 	}
 	classes, err := api.StorageV1().StorageClasses().List(ctx, metav1.ListOptions{Limit: 1})
 	if err != nil || len(classes.Items) > 0 {

@@ -90,7 +90,7 @@ func (a *app) version() *cobra.Command {
 	cmd.RunE = func(*cobra.Command, []string) error {
 		parts := [][2]string{
 			{"kelp", version.Kelp}, {"kubernetes", version.Kubernetes}, {"etcd", version.Etcd},
-			{"containerd", version.Containerd}, {"runc", version.Runc},
+			{"containerd", version.Containerd}, {"runc", version.Runc}, {"gvisor", version.GVisor},
 			{"go", runtime.Version()}, {"platform", runtime.GOOS + "/" + runtime.GOARCH},
 		}
 		byName := map[string]string{}

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"time"
 
+	"kelp/internal/borrow"
 	"kelp/internal/config"
 	"kelp/internal/host"
 	"kelp/internal/image/registry"
@@ -58,6 +59,10 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	if err != nil {
 		return nil, err
 	}
+	loan, err := borrow.For(cfg)
+	if err != nil {
+		return nil, err
+	}
 	done()
 
 	programs, err := unpack(ctx, c.Home, p)
@@ -80,9 +85,11 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	}
 	all := hostFiles(&node, record.Node.MachineID)
 	maps.Copy(all, files)
+	maps.Copy(all, loan.Files)
+	node.Borrowed = loan.Mounts
 	return keeper.Start(ctx, keeper.Launch{
 		Cluster: c, Record: record, Plan: node, Files: all, Payload: programs.Dir, CgroupSource: caps.Cgroups.Source,
-		Notes: slices.Concat(host.Warnings(checks), overlapNotes(record.Addresses, hostRanges), registryNotes),
+		Notes: slices.Concat(host.Warnings(checks), overlapNotes(record.Addresses, hostRanges), registryNotes, loan.Notes),
 	}, lock, programs.Lock)
 }
 

@@ -21,6 +21,11 @@ type Config struct {
 	Images  Images  `json:"images,omitzero"`
 	// UserNamespaces is for pods with hostUsers: false.
 	UserNamespaces UserNamespaces `json:"userNamespaces,omitzero"`
+	// Runtime runs the pods that name no RuntimeClass: Runc, or the host's Crun.
+	Runtime string  `json:"runtime,omitempty"`
+	GVisor  GVisor  `json:"gvisor,omitzero"`
+	Sysctls Sysctls `json:"sysctls,omitzero"`
+	CDI     CDI     `json:"cdi,omitzero"`
 	// FeatureGates apply to every Kubernetes component.
 	FeatureGates      map[string]bool `json:"featureGates,omitempty"`
 	APIServer         APIServer       `json:"apiServer,omitzero"`
@@ -37,6 +42,7 @@ func (c *Config) Validate() error {
 		c.Network.validate(),
 		c.Images.validate(),
 		c.validateUserNamespaces(),
+		c.validateSurface(),
 		c.validateComponents(),
 	)
 }

@@ -66,6 +66,7 @@ func Read(r io.Reader, name, dir, home string) (Config, error) {
 			c.Mounts[i] = m.Resolve(dir, home)
 		}
 		c.Images.resolvePaths(dir, home)
+		c.CDI.resolvePaths(dir, home)
 		err = c.Validate()
 	}
 	if err != nil {

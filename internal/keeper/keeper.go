@@ -99,7 +99,7 @@ func (k *keeper) run(ctx context.Context) error {
 
 	box, err := sandbox.Start(sandbox.Spec{
 		Stage: node.Stage(), Payload: k.launch.Payload, Data: node.Data(),
-		Mounts: k.launch.Plan.Config.Mounts, Hide: string(k.launch.Cluster.Home), IDs: k.launch.Record.Node.IDs,
+		Mounts: k.launch.Plan.Mounts(), Hide: string(k.launch.Cluster.Home), IDs: k.launch.Record.Node.IDs,
 		Cgroup:   k.launch.Cgroup,
 		Log:      k.logWriter(Init),
 		OnStatus: func(s []supervise.Status) { k.update(func() { k.inside = s }) },

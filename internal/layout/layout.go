@@ -7,6 +7,9 @@ const (
 	// Payload holds the programs that kelp carries.
 	Payload = "/kelp/payload"
 	Bin     = Payload + "/bin"
+	// Borrowed holds the host's files that runtime: crun and CDI devices need.
+	Borrowed = "/kelp/host"
+	Crun     = Borrowed + "/crun"
 )
 
 // In memory, made anew at each start.

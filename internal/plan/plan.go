@@ -38,6 +38,8 @@ type Node struct {
 	Cgroups []string `json:"cgroups,omitempty"`
 	// Allowance is what kelp was started with of the machine.
 	Allowance Allowance `json:"allowance,omitzero"`
+	// Borrowed are the host's files that runtime: crun and CDI devices need.
+	Borrowed []config.Mount `json:"borrowed,omitempty"`
 	// Config is the user's configuration, checked.
 	Config config.Config `json:"config"`
 }
@@ -58,6 +60,9 @@ func (n *Node) SingleID() bool { return n.UIDs == 1 }
 // Controls reports whether the node has a cgroup controller, and so whether
 // the kernel enforces that kind of limit.
 func (n *Node) Controls(controller string) bool { return slices.Contains(n.Cgroups, controller) }
+
+// Mounts are all that the node sees of the host's files.
+func (n *Node) Mounts() []config.Mount { return slices.Concat(n.Borrowed, n.Config.Mounts) }
 
 // Load reads the plan from inside the node.
 func Load() (*Node, error) {

@@ -9,4 +9,5 @@ var (
 	Containerd = "unknown"
 	Etcd       = "unknown"
 	Runc       = "unknown"
+	GVisor     = "unknown"
 )

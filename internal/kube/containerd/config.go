@@ -6,6 +6,7 @@ import (
 	"github.com/containerd/containerd/v2/version"
 	"github.com/containerd/plugin"
 
+	"kelp/internal/config"
 	"kelp/internal/image"
 	"kelp/internal/layout"
 	"kelp/internal/plan"
@@ -48,7 +49,7 @@ func serverConfig(n *plan.Node) *srvconfig.Config {
 					"conf_dir":              layout.CNIConfig,
 					"use_internal_loopback": true,
 				},
-				"containerd": table{"default_runtime_name": "runc", "runtimes": runtimes()},
+				"containerd": table{"default_runtime_name": "runc", "runtimes": runtimes(n)},
 			},
 		},
 	}
@@ -57,15 +58,20 @@ func serverConfig(n *plan.Node) *srvconfig.Config {
 var otherSnapshotter = map[string]string{"overlayfs": "native", "native": "overlayfs"}
 
 // runtimes returns the handlers that a RuntimeClass can name.
-func runtimes() table {
+func runtimes(n *plan.Node) table {
+	binary := layout.Bin + "/runc"
+	if n.Config.Runtime == config.Crun {
+		binary = layout.Crun
+	}
 	return table{
+		config.GVisorHandler: gvisorHandler(),
 		"runc": table{
 			"runtime_type":             plugins.RuntimeRuncV2,
 			"runtime_path":             layout.Bin + "/kelp-shim",
 			"sandboxer":                "podsandbox",
 			"disable_pause_image_pull": true,
 			"options": table{
-				"BinaryName": layout.Bin + "/runc",
+				"BinaryName": binary,
 				// A user may have only 200 keys, and each container would take one.
 				"NoNewKeyring": true,
 			},

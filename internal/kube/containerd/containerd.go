@@ -40,7 +40,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	}
 	go users.Run(ctx)
 	registerPuller(n.Snapshotter, puller)
-	registerAPI(passPullCredentials, keepReadOnly, refuseWithSingleID(n), users.Intercept)
+	registerAPI(passPullCredentials, keepReadOnly, refuseWithSingleID(n), refuseUnfitPods, users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
 
 	config := serverConfig(n)
@@ -54,7 +54,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	if warnings, err := mount.CleanupTempMounts(0); err != nil || len(warnings) > 0 {
 		log.G(ctx).WithError(err).Warnf("remove old temporary mounts: %v", warnings)
 	}
-	if err := linkShims(); err != nil {
+	if err := linkShims(n); err != nil {
 		return err
 	}
 	srv, err := server.New(ctx, config)

@@ -22,6 +22,7 @@ import (
 
 	"kelp/internal/addon/metrics"
 	"kelp/internal/config"
+	"kelp/internal/kube/admission"
 	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
 	"kelp/internal/net/addrs"
@@ -83,6 +84,7 @@ func newAPIServer(n *plan.Node) (run func(context.Context) error, err error) {
 		return nil, err
 	}
 	o := options.NewServerRunOptions()
+	admission.Register(o.Admission.GenericAdmission, n.Config)
 	if err := upstream.SetFlags(upstream.FlagSet(o.Flags()), "apiServer", apiServerFlags(n)); err != nil {
 		return nil, err
 	}

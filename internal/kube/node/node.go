@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/tools/record"
 
 	"kelp/internal/addon"
+	"kelp/internal/addon/devices"
 	"kelp/internal/addon/dns"
 	"kelp/internal/addon/storage"
 	"kelp/internal/kube/client"
@@ -67,6 +68,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	parts.Go("kubelet", kubelet)
 	parts.Go("DNS", resolver)
 	parts.Go("storage", func(ctx context.Context) error { return volumes.Run(ctx, factory) })
+	parts.Go("devices", func(ctx context.Context) error { return devices.Run(ctx, n.Config.CDI.Devices) })
 	parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
 	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
 	start := func() error {

@@ -23,7 +23,7 @@ func ContainerStore(upstream containers.ContainersClient) containers.ContainersC
 
 // Create records a container, unless its user is beyond the pod's IDs.
 func (c containerStore) Create(ctx context.Context, r *containers.CreateContainerRequest, opts ...grpc.CallOption) (*containers.CreateContainerResponse, error) {
-	if p, data := podIn(ctx), r.GetContainer().GetSpec(); p != nil && p.block.Size > 0 && data != nil {
+	if p, data := podIn(ctx), r.GetContainer().GetSpec(); p != nil && p.block.Size > 0 && !p.annotated && data != nil {
 		s := specs.Spec{Process: &specs.Process{}, Linux: &specs.Linux{}}
 		err := json.Unmarshal(data.Value, &s)
 		if err != nil {

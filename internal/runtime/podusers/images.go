@@ -47,7 +47,7 @@ func (s snapshotter) Prepare(ctx context.Context, key, parent string, opts ...sn
 			return nil, err
 		}
 	}
-	if p == nil || wantsBlock.Labels[snapshots.LabelSnapshotUIDMapping] == "" {
+	if p == nil || (wantsBlock.Labels[snapshots.LabelSnapshotUIDMapping] == "" && !p.annotated) {
 		return s.Snapshotter.Prepare(ctx, key, parent, opts...)
 	}
 	opts = append(slices.Clip(opts), func(info *snapshots.Info) error {

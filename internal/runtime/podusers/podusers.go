@@ -63,7 +63,7 @@ func New(n *plan.Node) (*Manager, error) {
 func (m *Manager) Run(ctx context.Context) {
 	defer m.updates.close()
 	for _, lease := range m.sweep(ctx) {
-		m.updates.resume(ctx, filepath.Dir(lease.Anchor), lease.Block)
+		m.updates.resume(ctx, podDirOf(lease), lease.Block)
 	}
 	m.claims.forgetDeleted()
 	// The kubelet lets go of a pod's IDs without a call to CRI.
@@ -97,6 +97,8 @@ type pod struct {
 	sandbox   string
 	// block is zero for a pod that has the node's IDs.
 	block idpool.Block
+	// annotated says that block is its gVisor sandbox's, of which CRI knows nothing.
+	annotated bool
 	// mapsMounts says that the pod's runtime can make ID-mapped mounts.
 	mapsMounts bool
 	// netnsMade is set once the pod's network namespace is its final one.
@@ -167,6 +169,10 @@ func (m *Manager) prepare(ctx context.Context, runtime cri.RuntimeServiceServer,
 		}
 		handler := sandbox.GetStatus().GetRuntimeHandler()
 		p.mapsMounts = handler == "" || handler == "runc"
+	} else if _, set := req.GetSandboxConfig().GetAnnotations()[config.UserNamespaceAnnotation]; set {
+		if err := m.followSandbox(ctx, p); err != nil {
+			return nil, err
+		}
 	}
 	running := func(sandbox string) bool { return isRunning(ctx, runtime, sandbox) }
 	return p, m.prepareMounts(ctx, p, req.GetConfig().GetMounts(), running)

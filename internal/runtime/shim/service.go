@@ -96,6 +96,7 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 	spec.FitCgroups(config, s.controllers)
 	c.cgroup = config.Linux.CgroupsPath
 	spec.AllowPing(config, s.node)
+	spec.LowerVersion(config)
 	if err := spec.Write(r.Bundle, config); err != nil {
 		return nil, err
 	}

@@ -71,3 +71,7 @@ func DropCgroups(s *specs.Spec) {
 	s.Linux.CgroupsPath = ""
 	s.Linux.Resources = nil
 }
+
+// LowerVersion claims a version of the format that every runtime knows. Later
+// ones only add fields, but crun before 1.14.3 refuses them.
+func LowerVersion(s *specs.Spec) { s.Version = "1.0.2" }

@@ -76,7 +76,7 @@ func furnish(b *sandbox.Boot) error {
 			return err
 		}
 	}
-	if err := placeMounts(b.Plan.Config.Mounts); err != nil {
+	if err := placeMounts(b.Plan.Mounts()); err != nil {
 		return err
 	}
 	// Volumes with mountPropagation need a shared root.

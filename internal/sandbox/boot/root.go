@@ -13,6 +13,14 @@ import (
 // devices are the host's devices that the node gets.
 var devices = []string{"null", "zero", "full", "random", "urandom", "tty"}
 
+// usableDevices adds fuse where the host lets the user open it.
+func usableDevices() []string {
+	if unix.Access("/dev/fuse", unix.R_OK|unix.W_OK) != nil {
+		return devices
+	}
+	return append([]string{"fuse"}, devices...)
+}
+
 // enterRoot adds the kernel's file systems to the staged root, and makes it the
 // only root of this mount namespace.
 func enterRoot() error {
@@ -53,7 +61,7 @@ func enterRoot() error {
 			return err
 		}
 	}
-	for _, name := range devices {
+	for _, name := range usableDevices() {
 		if err := mount.Bind(filepath.Join("/dev", name), filepath.Join("dev", name)); err != nil {
 			return err
 		}

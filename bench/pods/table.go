@@ -1,0 +1,44 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+)
+
+// A table has a row for each kind of pod. The first is what the others are compared with.
+type table []row
+
+type row struct {
+	name    string
+	byImage map[string][]time.Duration
+}
+
+func (t *table) add(order []kind, name, image string, took time.Duration) {
+	for _, k := range order[len(*t):] {
+		*t = append(*t, row{k.name, map[string][]time.Duration{}})
+	}
+	r := (*t)[slices.IndexFunc(*t, func(r row) bool { return r.name == name })]
+	r.byImage[image] = append(r.byImage[image], took)
+}
+
+func (t table) markdown(title string) string {
+	var b strings.Builder
+	fmt.Fprintf(&b, "\n| %s | small image | to runc | 500 MB image | to runc |\n|---|--:|--:|--:|--:|\n", title)
+	for _, r := range t {
+		fmt.Fprintf(&b, "| %s |", r.name)
+		for _, image := range imageSet {
+			all := r.byImage[image.Name]
+			fmt.Fprintf(&b, " %d (%d–%d) | %.2f |", median(all).Milliseconds(), slices.Min(all).Milliseconds(), slices.Max(all).Milliseconds(),
+				median(all).Seconds()/median(t[0].byImage[image.Name]).Seconds())
+		}
+		b.WriteString("\n")
+	}
+	return b.String()
+}
+
+func median(samples []time.Duration) time.Duration {
+	sorted := slices.Sorted(slices.Values(samples))
+	return (sorted[len(sorted)/2] + sorted[(len(sorted)-1)/2]) / 2
+}
