@@ -47,14 +47,13 @@ func (l Layer) build(ctx context.Context) (string, error) {
 		if err := os.Mkdir(scratch, 0o755); err != nil {
 			return err
 		}
-		defer os.RemoveAll(scratch)
 		f, err := os.Create(filepath.Join(dir, "blob"))
 		if err != nil {
 			return err
 		}
 		z, _ := gzip.NewWriterLevel(f, gzip.BestSpeed)
 		w := &layerWriter{tar: tar.NewWriter(z), scratch: scratch, seen: map[string]bool{".": true}}
-		return errors.Join(w.write(ctx, l), w.tar.Close(), z.Close(), f.Close())
+		return errors.Join(w.write(ctx, l), w.tar.Close(), z.Close(), f.Close(), os.RemoveAll(scratch))
 	})
 }
 

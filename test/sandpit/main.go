@@ -84,7 +84,7 @@ func run(ctx context.Context, kelp, link string, subIDs int) (err error) {
 		if err := os.Symlink(enter, link); err != nil {
 			return err
 		}
-		defer os.Remove(link)
+		defer func() { err = errors.Join(err, os.Remove(link)) }()
 		enter = link
 	}
 	fmt.Printf(`User %[1]s (UID %[2]d, home %[3]s) is on host %[4]s.
