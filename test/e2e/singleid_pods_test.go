@@ -126,6 +126,8 @@ func TestSingleIDLetsRootChangeUsers(t *testing.T) {
 	const root = "kubectl exec -i box -c root -- "
 	s.equals(root+"sh -c '/opt/become 999 /bin/sh -c \"id -u; id -G; stat -c %u /tmp\"; id -u'", "999\n999 44\n999\n0")
 	s.equals(root+"env PATH=/none:/nor:/usr/bin:/bin setpriv --reuid 33 --regid 33 --clear-groups id -un", "www-data")
+	// As PAM does for su, this resets the limit that carries a process's identity.
+	s.equals(root+"/opt/become 999 /bin/sh -c 'ulimit -w unlimited; id -u'", "999")
 	s.fails(root+"/opt/become 999 /bin/sh -c '/opt/become 0 /bin/true'", "not permitted")
 	s.fails("kubectl exec box -c powerless -- /opt/become 999 /bin/true", "not permitted")
 

@@ -64,7 +64,7 @@ func Run(keeper io.Reader, statuses io.Writer) error {
 		return fmt.Errorf("build the node's root: %w", err)
 	}
 	if b.Plan.SingleID() {
-		if err := ignoreChown(); err != nil {
+		if err := ignore(ignoredCalls()); err != nil {
 			return err
 		}
 	}
