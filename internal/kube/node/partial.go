@@ -24,18 +24,13 @@ const podsCgroup = "kubepods"
 // memory controller. Upstream's manager writes to both, and does not start
 // again if it cannot, so it is built without cgroups and gets them from here.
 func usePartialCgroups(s *options.KubeletServer, deps *kubelet.Dependencies, n *plan.Node) {
-	// This is upstream's one call between building the manager and using it.
-	apply := deps.OOMAdjuster.ApplyOOMScoreAdj
-	deps.OOMAdjuster.ApplyOOMScoreAdj = func(pid, score int) error {
-		deps.OOMAdjuster.ApplyOOMScoreAdj = apply
-		upstream := deps.ContainerManager
-		deps.ContainerManager = partialManager{upstream, partialPods{
+	wrapManager(deps, func(upstream cm.ContainerManager) cm.ContainerManager {
+		s.CgroupsPerQOS = true // So that the kubelet removes the cgroups of pods that are gone.
+		return partialManager{upstream, partialPods{
 			cgroups: cm.NewCgroupManager(klog.Background(), upstream.GetMountedSubsystems(), "cgroupfs"),
 			config:  upstream.GetNodeConfig(), node: n,
 		}}
-		s.CgroupsPerQOS = true // So that the kubelet removes the cgroups of pods that are gone.
-		return apply(pid, score)
-	}
+	})
 }
 
 type partialManager struct {
