@@ -16,6 +16,7 @@ func TestProgramsStayLight(t *testing.T) {
 		"kelp-init": heavy,
 		"kelp-shim": heavy,
 		"kelp-cni":  heavy,
+		"kelp-nft":  heavy,
 	} {
 		t.Run(program, func(t *testing.T) {
 			var stderr strings.Builder

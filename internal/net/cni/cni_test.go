@@ -267,10 +267,8 @@ func TestAPIIsBeyondAPodsInfluence(t *testing.T) {
 	openGate(t)
 	cnitest.StartPod(t, "default", "p", both("", layout.APIPort, 80)...).Serve(t, "pod", 80)
 	cnitest.Node.Serve(t, "api", layout.APIPort)
-	for to, from := range map[netip.Addr]*cnitest.Host{cnitest.Node.Addrs[0]: cnitest.Outside, loopback: cnitest.Node} {
-		if got, err := from.Ask("tcp", to, layout.APIPort, cnitest.Patience); !strings.HasPrefix(got, "api ") {
-			t.Errorf("at %s: got %q, %v", to, got, err)
-		}
+	if got, err := cnitest.Node.Ask("tcp", loopback, layout.APIPort, cnitest.Patience); !strings.HasPrefix(got, "api ") {
+		t.Errorf("got %q, %v", got, err)
 	}
 	flows, err := netlink.ConntrackTableList(netlink.ConntrackTable, syscall.AF_INET)
 	if err != nil {

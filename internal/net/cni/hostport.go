@@ -30,7 +30,7 @@ func openHostPorts(ctx context.Context, s State, a Attachment) error {
 			return fmt.Errorf("hostIP %q is not an IP address", p.HostIP)
 		}
 	}
-	// This lets the node's clients use 127.0.0.1. The from-pods chain keeps the pod
+	// This lets the node's clients use 127.0.0.1. The guard chain keeps the pod
 	// from using it the other way (CVE-2020-8558).
 	if err := sysctl("ipv4", a.Link, "route_localnet", "1"); err != nil {
 		return err

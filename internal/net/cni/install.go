@@ -24,7 +24,7 @@ const table = "inet kelp-pods"
 // containerd. It runs in the node, and may run again while pods do.
 func Install(n *plan.Node) error {
 	c := nodeConfig(n)
-	if err := prepare(context.Background(), n, c); err != nil {
+	if err := prepare(context.Background(), c); err != nil {
 		return fmt.Errorf("prepare the pod network: %w", err)
 	}
 	list, err := json.MarshalIndent(map[string]any{"cniVersion": specVersion, "name": "kelp", "plugins": []*config{c}}, "", "  ")
@@ -49,19 +49,19 @@ func nodeConfig(n *plan.Node) *config {
 	return c
 }
 
-func prepare(ctx context.Context, n *plan.Node, c *config) error {
+func prepare(ctx context.Context, c *config) error {
 	for _, slice := range c.Slices {
 		// An address that no pod has must not follow the default route out.
 		if err := netlink.RouteReplace(&netlink.Route{Dst: ipNet(slice), Type: unix.RTN_UNREACHABLE}); err != nil {
 			return fmt.Errorf("route %s: %w", slice, err)
 		}
 	}
-	return baseRules(n).Run(ctx)
+	return baseRules().Run(ctx)
 }
 
 // baseRules are the rules that hold for every pod. A pod without host ports
 // thus starts and stops with no nftables transaction.
-func baseRules(n *plan.Node) *nft.Script {
+func baseRules() *nft.Script {
 	s := new(nft.Script)
 	chain := func(name, hook string, rules ...string) {
 		s.Add("add chain %s %s %s", table, name, hook)
@@ -80,17 +80,13 @@ func baseRules(n *plan.Node) *nft.Script {
 	const pods = `"` + LinkPrefix + `*"`
 
 	// Before connection tracking, which a forged packet must not touch either.
-	// The user's and the components' ways to the API server are not tracked, so
-	// that they stay open when a pod fills the table or claims their port.
-	uplink := n.Addresses.IPv4.Gateway()
-	chain("from-pods", "",
+	chain("guard", "{ type filter hook prerouting priority raw; }",
+		"iifname != "+pods+" accept",
 		"fib saddr . iif oif missing drop",
 		"ip daddr 127.0.0.0/8 drop")
-	chain("guard", "{ type filter hook prerouting priority raw; }",
-		"iifname "+pods+" goto from-pods",
-		fmt.Sprintf("ip saddr %s tcp dport %d notrack", uplink, layout.APIPort))
+	// The components' way to the API server is not tracked, so that it stays open
+	// when a pod fills the table or claims its port.
 	chain("untracked", "{ type filter hook output priority raw; }",
-		fmt.Sprintf("ip daddr %s tcp sport %d notrack", uplink, layout.APIPort),
 		fmt.Sprintf("ip daddr 127.0.0.1 tcp sport %d notrack", layout.APIPort),
 		fmt.Sprintf("ip daddr 127.0.0.1 tcp dport %d notrack", layout.APIPort))
 

@@ -12,6 +12,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	netutils "k8s.io/utils/net"
 
+	"kelp/internal/layout"
 	"kelp/internal/net/addrs"
 	"kelp/internal/net/cni"
 	"kelp/internal/net/ports"
@@ -174,7 +175,8 @@ func hostPortTargets(n *plan.Node, pod *corev1.Pod, p corev1.ContainerPort, atta
 			node = append(node, ip)
 		}
 	}
-	if len(node) > 0 {
+	// For clients on the host, the node's API port always leads to the API server.
+	if len(node) > 0 && (p.HostPort != layout.APIPort || pod.Spec.HostNetwork) {
 		return at(node, p.HostPort)
 	}
 	for _, a := range attached {

@@ -129,6 +129,7 @@ func TestPodClaims(t *testing.T) {
 		"the node's":     {hostIP("fd03::a"), []string{"5353 to [[fd03::a]:5353] on fd03::a"}},
 		"loopback":       {hostIP("127.0.0.1"), []string{"5353 to [10.1.0.2:53] on 127.0.0.1"}},
 		"not started":    {func(p *corev1.Pod) { hostIP("127.0.0.1")(p); p.UID = "new" }, []string{"5353 to [] on 127.0.0.1"}},
+		"the API's port": {func(p *corev1.Pod) { p.Spec.Containers[0].Ports[0].HostPort = 6443 }, []string{"6443 to [10.1.0.2:53]"}},
 		"no address":     {hostIP("localhost"), nil},
 	} {
 		pod := hostPortPod("dns")
