@@ -26,7 +26,7 @@ const (
 
 // With the kernel's stock send buffers, pasta and slirp4netns take more from a
 // sender than their socket holds, drop the rest, and wait out a retransmission
-// timer. The hosts spare them that, but for one trial that shows it.
+// timer. Large buffers make that rarer; one trial keeps the stock ones.
 const (
 	largeBuffers   = "net/ipv4/tcp_wmem=4096 16777216 16777216"
 	stockBuffers   = "net/ipv4/tcp_wmem=4096 16384 4194304"

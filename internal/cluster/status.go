@@ -10,6 +10,7 @@ import (
 	"kelp/internal/keeper"
 	"kelp/internal/lockfile"
 	"kelp/internal/net/ports"
+	"kelp/internal/net/quota"
 	"kelp/internal/state"
 	"kelp/internal/supervise"
 )
@@ -37,6 +38,7 @@ type Status struct {
 	Mounts         []config.Mount     `json:"mounts,omitempty"`
 	Components     []supervise.Status `json:"components,omitempty"`
 	Ports          []ports.Result     `json:"ports,omitempty"`
+	Flows          quota.Usage        `json:"flows,omitzero"`
 	// Notes say what the host costs, or why the state is unknown.
 	Notes []string `json:"notes,omitempty"`
 }
@@ -64,6 +66,7 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 		s.State, s.Kubernetes, s.Mounts = live.State, live.Kubernetes, live.Config.Mounts
 		record.Config, s.Cgroups = live.Config, live.Cgroups
 		s.NetworkDriver, s.Components, s.Ports, s.Notes = live.NetworkDriver, live.Components, live.Ports, live.Notes
+		s.Flows = live.Flows
 	case !errors.Is(err, keeper.ErrAbsent):
 		s.Notes = []string{err.Error()}
 	case !lockfile.Held(c.Node().Lock()):

@@ -11,6 +11,7 @@ import (
 
 	"kelp/internal/config"
 	"kelp/internal/net/ports"
+	"kelp/internal/net/quota"
 	"kelp/internal/supervise"
 	"kelp/internal/version"
 )
@@ -46,6 +47,7 @@ type Status struct {
 	NetworkDriver string             `json:"networkDriver"`
 	Cgroups       *Cgroups           `json:"cgroups"`
 	Ports         []ports.Result     `json:"ports"`
+	Flows         quota.Usage        `json:"flows,omitzero"`
 	Notes         []string           `json:"notes"`
 }
 
@@ -127,7 +129,7 @@ func (k *keeper) fullStatus() Status {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 		defer cancel()
 		if network, err := link.Status(ctx); err == nil {
-			s.Ports = network.Ports
+			s.Ports, s.Flows = network.Ports, network.Flows
 		} else {
 			s.Notes = append(s.Notes, fmt.Sprintf("the published ports are unknown: %v", err))
 		}

@@ -35,6 +35,7 @@ func (s terminal) reachesOutside(driver string) {
 	s.prints("kelp status", driver)
 	s.startPod("client", "registry.test/toolbox:1")
 	s.eventually("kubectl exec client -- wget -qO- "+outside.DNSName(), "hello "+s.Host.IPv4.String())
+	s.equals("kelp status -o json | jq '.flows.limit > 0'", "true")
 }
 
 func TestPastaDriver(t *testing.T) {
