@@ -15,7 +15,7 @@ GO_TEST = go test -vet=off -count=1 -exec '$(SUDO) $(WITH_TOOLS) $(GO_ENV)' $(if
 # A -tags flag replaces the one in GOFLAGS.
 E2E_TAGS := $(patsubst -tags=%,%,$(filter -tags=%,$(GOFLAGS))),e2e
 
-.PHONY: test test-unit test-e2e lint test-tools
+.PHONY: test test-unit test-e2e test-vm lint test-tools
 
 test: deps test-tools
 	$(MAKE) test-e2e test-unit
@@ -27,11 +27,16 @@ test-unit:
 test-e2e: bin/kelp
 	$(GO_TEST) -timeout 45m -tags $(E2E_TAGS) -parallel 3 -v ./test/e2e
 
+# Without KVM the guest is emulated, so this is no part of make test.
+test-vm: TEST_PACKAGES += debootstrap e2fsprogs openssh-client qemu-system-x86
+test-vm: bin/kelp test-tools
+	$(GO_TEST) -timeout 6h -tags $(E2E_TAGS),vm -v ./test/vm $(if $(VM),-args $(VM))
+
 lint: test-tools
 	@unformatted=$$(gofmt -l $$(git ls-files -co --exclude-standard '*.go')); \
 		[ -z "$$unformatted" ] || { echo "run gofmt -w on:" $$unformatted >&2; exit 1; }
-	go vet -tags $(E2E_TAGS) ./...
-	$(WITH_TOOLS) golangci-lint run --build-tags $(E2E_TAGS) ./...
+	go vet -tags $(E2E_TAGS),vm ./...
+	$(WITH_TOOLS) golangci-lint run --build-tags $(E2E_TAGS),vm ./...
 	cd gvisor && go vet ./... && $(WITH_TOOLS) golangci-lint run ./...
 
 test-tools:

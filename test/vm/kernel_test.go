@@ -1,0 +1,112 @@
+//go:build vm
+
+package vm
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
+
+func service(name, spec string) string {
+	return fmt.Sprintf("---\n{apiVersion: v1, kind: Service, metadata: {name: %s}, spec: {%s}}\n", name, spec)
+}
+
+// TestStockKernel runs all of kelp on Linux 6.1, with the limits that Debian ships.
+func TestStockKernel(t *testing.T) {
+	root := asRoot(t)
+	root.equals("sysctl -n net.core.wmem_max net.core.rmem_max fs.inotify.max_user_instances kernel.keys.maxkeys | xargs", "212992 212992 128 200")
+	s := newUser(root, "kim")
+	// Only pods with their own users need more than the usual grant.
+	root.run("usermod --add-subuids 1000000-1262143 --add-subgids 1000000-1262143 kim")
+	s.run(up)
+	s.loadImage()
+	k := s.kube()
+	k.apply(pod("web", "", "ports: [{containerPort: 8080, hostPort: 18080}]") + pod("client", "", "") + pod("friend", "", "") +
+		service("web", "type: NodePort, selector: {run: web}, ports: [{port: 80, targetPort: 8080, nodePort: 30080}]"))
+	k.awaitReady("web", "client", "friend")
+	const get = "wget -q -T 20 -O - "
+
+	step(s, k, "Services and published ports", func(s login, k kube) {
+		k.eventually(in("client", get+"web"), "web ")
+		s.eventually("curl -fsS -m 60 127.0.0.1:30080", "web ")
+		s.eventually("curl -fsS -m 60 127.0.0.1:18080", "web ")
+	})
+	step(s, k, "egress to the host", func(s login, k kube) {
+		address := s.run("ip -j -4 address show scope global | jq -r '[.[].addr_info[].local // empty][0]'")
+		k.eventually(in("client", "echo | nc -w 20 "+address+" 22"), "OpenSSH")
+	})
+	step(s, k, "NetworkPolicy", func(_ login, k kube) {
+		k.apply(`{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: web},
+			spec: {podSelector: {matchLabels: {run: web}}, ingress: [{from: [{podSelector: {matchLabels: {run: friend}}}]}]}}`)
+		defer k.run("kubectl delete networkpolicy web")
+		ip := k.run("kubectl get pod web -o jsonpath={.status.podIP}")
+		k.eventually(in("client", get+ip+":8080 2>&1 | grep -E 'timed out|refused'"))
+		k.eventually(in("friend", get+ip+":8080"), "web ")
+	})
+	step(s, k, "hostUsers: false", func(_ login, k kube) {
+		k.apply(pod("own", "hostUsers: false, volumes: [{name: v, emptyDir: {}}]", limited+", volumeMounts: [{name: v, mountPath: /v}]"))
+		k.awaitReady("own")
+		k.equals(in("own", `awk '{ print $1, ($2 > 0), $3 }' /proc/self/uid_map; cat /sys/fs/cgroup/memory.max
+			touch /v/f /f; stat -Lc %u /v/f /f /bin/sh /etc/hosts /run/secrets/kubernetes.io/serviceaccount/token | xargs`),
+			fmt.Sprintf("0 1 65536\n%d\n0 0 0 0 0", 64<<20))
+	})
+	step(s, k, "gVisor", func(s login, k kube) {
+		k.apply(pod("boxed", "runtimeClassName: gvisor", "resources: {limits: {cpu: 900m, memory: 256Mi}}"))
+		k.awaitReady("boxed")
+		s.equals(`cd /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep -u kim -f ^runsc-sandbox | head -n 1)/cgroup)/..; cat memory.max cpu.max`,
+			fmt.Sprintf("%d\n90000 100000", 256<<20))
+		k.run("kubectl delete pod boxed")
+	})
+	step(s, k, "500 Services and a restart of kube-proxy", func(s login, k kube) {
+		var manifest strings.Builder
+		for i := range 500 {
+			manifest.WriteString(service(fmt.Sprintf("s%d", i), "selector: {run: web}, ports: [{port: 80, targetPort: 8080}]"))
+		}
+		k.apply(manifest.String())
+		const count = "kelp shell -- nft list map ip kube-proxy service-ips | grep -cE 'default/s[0-9]+/'"
+		s.eventually(count, "500")
+		// With the table gone, only one transaction with all of them brings it back.
+		s.run("kelp shell -- nft delete table ip kube-proxy")
+		restart(s, "node")
+		s.eventually(count, "500")
+		k.eventually(in("client", get+"s0 && "+get+"s499"), "web ")
+	})
+	step(s, k, "250 containers", func(s login, k kube) {
+		var manifest strings.Builder
+		for p := range 25 {
+			var containers []string
+			for c := range 10 {
+				containers = append(containers, fmt.Sprintf("{name: c%d, image: %q, command: [sleep, 1d]}", c, serverImage))
+			}
+			fmt.Fprintf(&manifest, "---\n{apiVersion: v1, kind: Pod, metadata: {name: many-%d, labels: {run: many}}, spec: {enableServiceLinks: false, containers: [%s]}}\n",
+				p, strings.Join(containers, ", "))
+		}
+		k.apply(manifest.String())
+		// Each fifty get their own time.
+		for want := 50; want <= 250; want += 50 {
+			k.eventually(fmt.Sprintf(`n=$(kubectl get pods -l run=many -o json | jq '[.items[].status.containerStatuses[]? | select(.ready)] | length'); echo $n; [ $n -ge %d ]`, want))
+		}
+		s.equals("pgrep -c -u kim -fx 'sleep 1d'", "250")
+		// The user's other programs need some of the 128.
+		s.run(`n=$(kelp shell -- sh -c 'ls -l /proc/[0-9]*/fd 2>/dev/null | grep -c inotify'); echo $n; [ $n -lt 32 ]`)
+		checkOOM(k)
+	})
+	s.run("kelp delete --yes")
+	s.eventually("! pgrep -u kim 'kelp|pause|sleep'")
+}
+
+// TestRefusals throws the switches with which an admin forbids namespaces.
+func TestRefusals(t *testing.T) {
+	root := asRoot(t)
+	s := newUser(root, "ray")
+	for _, name := range []string{"kernel.unprivileged_userns_clone", "user.max_user_namespaces", "user.max_net_namespaces"} {
+		func() {
+			defer root.run("sysctl " + name + "=" + root.run("sysctl -n "+name))
+			root.run("sysctl " + name + "=0")
+			s.fails("kelp doctor", name+"=")
+			s.fails("kelp up", name+"=")
+		}()
+	}
+	s.equals("kelp list -o json | jq length", "0")
+}
