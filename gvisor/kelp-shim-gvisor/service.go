@@ -66,7 +66,7 @@ func (s *service) release(ctx context.Context) {
 	}
 }
 
-// Update accepts new limits, which no cgroup enforces. Upstream's refusal would
+// Update accepts new limits, which only the pod's cgroup enforces. Upstream's refusal would
 // make the kubelet retry a resize for ever.
 func (s *service) Update(context.Context, *task.UpdateTaskRequest) (*types.Empty, error) {
 	return &types.Empty{}, nil

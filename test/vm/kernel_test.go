@@ -27,6 +27,13 @@ func TestStockKernel(t *testing.T) {
 	k.awaitReady("web", "client", "friend")
 	const get = "wget -q -T 20 -O - "
 
+	step(s, k, "gVisor", func(s login, k kube) {
+		k.apply(pod("boxed", "runtimeClassName: gvisor", "resources: {limits: {cpu: 900m, memory: 256Mi}}"))
+		k.awaitReady("boxed")
+		s.equals(`cd /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep -u kim -f ^runsc-sandbox | head -n 1)/cgroup)/..; cat memory.max cpu.max`,
+			fmt.Sprintf("%d\n90000 100000", 256<<20))
+		k.run("kubectl delete pod boxed")
+	})
 	step(s, k, "Services and published ports", func(s login, k kube) {
 		k.eventually(in("client", get+"web"), "web ")
 		s.eventually("curl -fsS -m 60 127.0.0.1:30080", "web ")
@@ -50,13 +57,6 @@ func TestStockKernel(t *testing.T) {
 		k.equals(in("own", `awk '{ print $1, ($2 > 0), $3 }' /proc/self/uid_map; cat /sys/fs/cgroup/memory.max
 			touch /v/f /f; stat -Lc %u /v/f /f /bin/sh /etc/hosts /run/secrets/kubernetes.io/serviceaccount/token | xargs`),
 			fmt.Sprintf("0 1 65536\n%d\n0 0 0 0 0", 64<<20))
-	})
-	step(s, k, "gVisor", func(s login, k kube) {
-		k.apply(pod("boxed", "runtimeClassName: gvisor", "resources: {limits: {cpu: 900m, memory: 256Mi}}"))
-		k.awaitReady("boxed")
-		s.equals(`cd /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep -u kim -f ^runsc-sandbox | head -n 1)/cgroup)/..; cat memory.max cpu.max`,
-			fmt.Sprintf("%d\n90000 100000", 256<<20))
-		k.run("kubectl delete pod boxed")
 	})
 	step(s, k, "500 Services and a restart of kube-proxy", func(s login, k kube) {
 		var manifest strings.Builder

@@ -58,6 +58,9 @@ func fit(ctx context.Context, pool slots, id, bundle string) error {
 	if inherited.Size > 0 {
 		s.Linux.UIDMappings, s.Linux.GIDMappings = nil, nil
 	}
+	if err := joinPodCgroup(s); err != nil {
+		return err
+	}
 	// runsc's ignore-cgroups covers only a pod's first container.
 	spec.DropCgroups(s)
 	makeUserNamespace(s)
