@@ -36,7 +36,8 @@ func TestNetFaults(t *testing.T) {
 		s.run(fmt.Sprintf("ulimit -n %d; %s --config kelp.yaml --publish-address 0.0.0.0", netFileLimit, upCommand))
 	}})
 	s.netPolicy("closed", "podSelector: {matchLabels: {run: closed}}")
-	pods := s.startNetPods("web {containerPort: 7007, hostPort: 17007}", "flooder", "closed")
+	// From here on kubectl works only if its way to the API is apart from pods' traffic.
+	pods := s.startNetPods("web {containerPort: 7007, hostPort: 17007}", "flooder "+netHostPort(6443, ""), "closed")
 	web, flooder, closed := pods[0], pods[1], pods[2]
 	s.netService("web", "web", 80, "type: LoadBalancer, externalTrafficPolicy: Local")
 	works := func(s terminal, host netip.Addr) {
@@ -46,6 +47,10 @@ func TestNetFaults(t *testing.T) {
 	}
 
 	s.step("a low port works where the host permits it", func(s terminal) { works(s, s.Host.IPv4) })
+	s.step("a pod with the API's port gets its own clients", func(s terminal) {
+		awaitAnswer(s.t, s, netLoopback, 6443, "flooder", anyClient)
+		awaitAnswer(s.t, far, s.Host.IPv4, 6443, "flooder", far.IPv4)
+	})
 	s.step("the ranges step aside from a VPN", func(s terminal) {
 		for _, a := range behindVPN {
 			if got, err := netAsk(web, "tcp", a, netWhoamiPort, patience); got != fmt.Sprint(far.Name, " ", s.Host.IPv4) {
