@@ -5,6 +5,7 @@ package addon
 import (
 	"context"
 	"fmt"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -13,7 +14,9 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/klog/v2"
 
 	"kelp/internal/addon/storage"
 	"kelp/internal/config"
@@ -53,6 +56,16 @@ func Install(ctx context.Context, n *plan.Node, api kubernetes.Interface) error 
 		return err // The user may have replaced the class.
 	}
 	return ensure(ctx, api.StorageV1().StorageClasses(), storageClass())
+}
+
+// Keep brings back, within a minute, what the user deletes, until ctx ends.
+func Keep(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
+	return wait.PollUntilContextCancel(ctx, time.Minute, false, func(ctx context.Context) (bool, error) {
+		if err := Install(ctx, n, api); err != nil {
+			klog.ErrorS(err, "Cannot restore a built-in object; will retry")
+		}
+		return false, nil
+	})
 }
 
 // objects is the part of a typed client that ensure needs.

@@ -70,6 +70,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 			return err
 		}
 		parts.Go("node controller", func(ctx context.Context) error { return completeNodes(ctx, n, admin) })
+		parts.Go("built-in objects", func(ctx context.Context) error { return addon.Keep(ctx, n, admin) })
 		notify()
 		return nil
 	}
