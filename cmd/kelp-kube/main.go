@@ -36,7 +36,7 @@ func main() {
 }
 
 func run(args []string) error {
-	notify := ready.Claim()
+	supervisor := ready.Claim()
 	n, err := plan.Load()
 	if err != nil {
 		return err
@@ -49,14 +49,14 @@ func run(args []string) error {
 
 	switch args[0] {
 	case layout.ControlPlane:
-		return controlplane.Run(ctx, n, notify)
+		return controlplane.Run(ctx, n, supervisor)
 	case layout.Node:
-		return node.Run(ctx, n, notify)
+		return node.Run(ctx, n, supervisor)
 	case layout.Containerd:
 		if err := cni.Install(n); err != nil {
 			return err
 		}
-		return containerd.Run(ctx, n, notify)
+		return containerd.Run(ctx, n, supervisor.Ready)
 	case "stop-pods":
 		return node.StopPods(ctx)
 	case "image-load":

@@ -4,6 +4,7 @@ package addon
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -33,24 +34,21 @@ var ApplyOptions = metav1.ApplyOptions{FieldManager: "kelp", Force: true}
 // exist, RBAC aside: the user may have changed them, and a write could be put
 // to an admission webhook that cannot run before the node does.
 func Install(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
-	if err := installRBAC(ctx, api); err != nil {
-		return err
-	}
-	if err := ensure(ctx, api.RbacV1().ClusterRoles(), metricsReader()); err != nil {
-		return err
-	}
-	if err := ensure(ctx, api.CoreV1().Services(metav1.NamespaceSystem), dnsService(n)); err != nil {
-		return err
+	gvisor := &nodev1.RuntimeClass{ObjectMeta: metav1.ObjectMeta{Name: config.GVisorHandler}, Handler: config.GVisorHandler}
+	errs := []error{
+		installRBAC(ctx, api),
+		ensure(ctx, api.RbacV1().ClusterRoles(), metricsReader()),
+		ensure(ctx, api.CoreV1().Services(metav1.NamespaceSystem), dnsService(n)),
+		ensure(ctx, api.NodeV1().RuntimeClasses(), gvisor),
+		ensureStorageClass(ctx, api),
 	}
 	for _, slice := range dnsEndpoints(n) {
-		if err := ensure(ctx, api.DiscoveryV1().EndpointSlices(metav1.NamespaceSystem), slice); err != nil {
-			return err
-		}
+		errs = append(errs, ensure(ctx, api.DiscoveryV1().EndpointSlices(metav1.NamespaceSystem), slice))
 	}
-	gvisor := &nodev1.RuntimeClass{ObjectMeta: metav1.ObjectMeta{Name: config.GVisorHandler}, Handler: config.GVisorHandler}
-	if err := ensure(ctx, api.NodeV1().RuntimeClasses(), gvisor); err != nil {
-		return err
-	}
+	return errors.Join(errs...)
+}
+
+func ensureStorageClass(ctx context.Context, api kubernetes.Interface) error {
 	classes, err := api.StorageV1().StorageClasses().List(ctx, metav1.ListOptions{Limit: 1})
 	if err != nil || len(classes.Items) > 0 {
 		return err // The user may have replaced the class.

@@ -30,7 +30,7 @@ for the tag latest.`,
 		Example: "  kelp image load app.tar\n  podman save app:1 | kelp image load -",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, files []string) error {
-			if err := cluster.CheckRunning(c); err != nil {
+			if err := cluster.CheckRunning(ctx, c); err != nil {
 				return err
 			}
 			for _, file := range files {

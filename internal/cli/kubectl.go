@@ -59,7 +59,7 @@ func needsCluster(args []string) bool {
 func (a *app) runKubectl(ctx context.Context, args []string) error {
 	c, err := a.cluster()
 	if err == nil && needsCluster(args) {
-		err = cluster.CheckRunning(c)
+		err = cluster.CheckRunning(ctx, c)
 	}
 	if err != nil {
 		return err

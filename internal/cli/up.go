@@ -23,7 +23,7 @@ type upFlags struct {
 	config, kubeconfig, publishAddress string
 	mounts                             []string
 	timeout                            time.Duration
-	foreground                         bool
+	foreground, keepContext            bool
 }
 
 func (a *app) up() *cobra.Command {
@@ -44,6 +44,7 @@ A cluster remembers its settings. --config replaces all of them; --mount and
 	flags := cmd.Flags()
 	flags.StringVar(&f.config, "config", "", "read settings from this YAML `file`; - is standard input")
 	flags.StringVar(&f.kubeconfig, "kubeconfig", "", "add the context to this `file` (default $KUBECONFIG or ~/.kube/config)")
+	flags.BoolVar(&f.keepContext, "keep-context", false, "leave the kubeconfig's current context as it is")
 	flags.StringArrayVar(&f.mounts, "mount", nil, "show a host path in the node, as `HOST[:NODE][:ro]`; may be repeated")
 	flags.StringVar(&f.publishAddress, "publish-address", "", "open Services and host ports on this `IP` of the host (default loopback)")
 	flags.DurationVar(&f.timeout, "timeout", 5*time.Minute, "give up, and stop the cluster, after this long; 0 waits for ever")
@@ -86,7 +87,7 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 }
 
 func (a *app) upOptions(c state.Cluster, f upFlags) (cluster.UpOptions, error) {
-	o := cluster.UpOptions{Foreground: f.foreground}
+	o := cluster.UpOptions{Foreground: f.foreground, KeepContext: f.keepContext}
 	if f.timeout < 0 {
 		return o, usagef("--timeout: %s is negative", f.timeout)
 	}

@@ -37,7 +37,7 @@ func Down(ctx context.Context, c state.Cluster, p Progress) (wasRunning bool, er
 
 // seize takes the cluster's lock, stopping whatever keeper has it or gets it.
 func seize(ctx context.Context, c state.Cluster, stop func(context.Context) error, p Progress) (*os.File, error) {
-	began := time.Now()
+	began, answered := time.Now(), false
 	for {
 		lock, err := tryLock(c)
 		if !errors.Is(err, lockfile.ErrHeld) {
@@ -46,6 +46,7 @@ func seize(ctx context.Context, c state.Cluster, stop func(context.Context) erro
 		asking, cancel := context.WithTimeout(ctx, answerTime)
 		err = stop(asking)
 		cancel()
+		answered = answered || !errors.Is(err, keeper.ErrAbsent)
 		if ctx.Err() == nil && (errors.Is(err, context.DeadlineExceeded) || time.Since(began) > exitTime) {
 			if err := keeper.Kill(c.Node()); err != nil {
 				return nil, fmt.Errorf("cluster %q does not stop, and %w", c.Name, err)
@@ -53,7 +54,7 @@ func seize(ctx context.Context, c state.Cluster, stop func(context.Context) erro
 			p.Note("the cluster did not answer, so it was killed")
 			began = time.Now()
 		}
-		if err := pause(ctx, c); err != nil {
+		if err := pause(ctx, c, answered); err != nil {
 			return nil, err
 		}
 	}

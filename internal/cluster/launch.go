@@ -80,6 +80,7 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 		Cluster: c.Name, Name: c.Name, Addresses: record.Addresses, Config: cfg,
 		UIDs: record.Node.IDs.UIDs.Size(), GIDs: record.Node.IDs.GIDs.Size(), Snapshotter: record.Node.Snapshotter,
 		Cgroups:   caps.Cgroups.Controllers,
+		WasUp:     len(record.Kubeconfigs) > 0,
 		Allowance: caps.Allowance,
 		MoreIDs:   caps.MoreIDs(cfg.UserNamespaces),
 	}

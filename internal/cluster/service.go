@@ -32,7 +32,7 @@ func describeService(c state.Cluster, program, kubeconfig string, environ []stri
 		Description: "kelp cluster " + c.Name,
 		Machine:     strings.TrimSpace(string(machine)),
 		// A host that has just booted may be very busy.
-		Command:     []string{program, "up", "--foreground", "--timeout=30m", "--name=" + c.Name, "--kubeconfig=" + kubeconfig},
+		Command:     []string{program, "up", "--foreground", "--keep-context", "--timeout=30m", "--name=" + c.Name, "--kubeconfig=" + kubeconfig},
 		Environment: []string{homeVariable(c)},
 	}
 	for _, variable := range slices.Sorted(slices.Values(environ)) {

@@ -36,15 +36,11 @@ func (s Settings) apply(c state.Cluster, earlier config.Config) (config.Config, 
 	if err := cfg.Validate(); err != nil {
 		return cfg, err
 	}
-	for _, m := range cfg.Mounts {
-		if err := sandbox.CheckMount(m, string(c.Home)); err != nil {
-			if s.File == nil && len(s.Mounts) == 0 {
-				err = fmt.Errorf("%w; the mount is from the last start, and --mount or --config replaces it", err)
-			}
-			return cfg, err
-		}
+	err := sandbox.CheckMounts(cfg.Mounts, string(c.Home))
+	if err != nil && s.File == nil && len(s.Mounts) == 0 {
+		err = fmt.Errorf("%w; the mount is from the last start, and --mount or --config replaces it", err)
 	}
-	return cfg, nil
+	return cfg, err
 }
 
 // namedRange is an address range and the setting that holds it.

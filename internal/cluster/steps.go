@@ -53,7 +53,7 @@ func (s *steps) explain(err error) error {
 	for _, c := range s.last.Components {
 		switch c.State {
 		case supervise.Starting:
-			waiting = append(waiting, c.Name)
+			waiting = append(waiting, strings.TrimSuffix(c.Name+" ("+c.Note+")", " ()"))
 		case supervise.Restarting:
 			waiting = append(waiting, fmt.Sprintf("%s (%s)", c.Name, c.LastExit))
 		}

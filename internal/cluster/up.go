@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -23,6 +24,8 @@ type UpOptions struct {
 	Settings Settings
 	// Kubeconfig is the absolute path of the file that gets the cluster's context.
 	Kubeconfig string
+	// KeepContext leaves the current context there as it is.
+	KeepContext bool
 	// Foreground ties the cluster to this process, and needs it to be stopped.
 	Foreground bool
 }
@@ -61,7 +64,7 @@ func Up(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (*Started
 		} else if !errors.Is(err, keeper.ErrAbsent) {
 			return nil, err
 		}
-		if err := pause(ctx, c); err != nil {
+		if err := pause(ctx, c, false); err != nil {
 			return nil, err
 		}
 	}
@@ -84,14 +87,15 @@ func tryLock(c state.Cluster) (*os.File, error) {
 	}
 }
 
-// pause waits a moment for the holder of the lock, whose keeper does not answer.
-func pause(ctx context.Context, c state.Cluster) error {
+// pause waits a moment for the holder of the lock, and fails if that is another
+// host. A keeper that has answered is on this one, whatever its name was then.
+func pause(ctx context.Context, c state.Cluster, answered bool) error {
 	select {
 	case <-ctx.Done():
 		return fmt.Errorf("%w while another kelp command held %s", context.Cause(ctx), c.Node().Lock())
 	case <-time.After(lockfile.Retry):
 	}
-	if lockfile.Held(c.Node().Lock()) {
+	if !answered && lockfile.Held(c.Node().Lock()) {
 		return elsewhere(c)
 	}
 	return nil
@@ -100,7 +104,9 @@ func pause(ctx context.Context, c state.Cluster) error {
 func start(ctx context.Context, c state.Cluster, lock *os.File, o UpOptions, p Progress) (*Started, error) {
 	child, err := launch(ctx, c, lock, o.Settings, p)
 	if err != nil && !c.Exists() {
-		_ = os.RemoveAll(c.Dir()) // It holds only the lock.
+		for _, path := range []string{c.Node().Lock(), string(c.Node()), filepath.Dir(string(c.Node())), c.Dir()} {
+			_ = os.Remove(path)
+		}
 	}
 	lock.Close()
 	if err != nil {
@@ -108,7 +114,7 @@ func start(ctx context.Context, c state.Cluster, lock *os.File, o UpOptions, p P
 	}
 	status, err := awaitChild(ctx, c, child, p)
 	if err == nil {
-		err = client(c).AddKubeconfig(ctx, o.Kubeconfig)
+		err = client(c).AddKubeconfig(ctx, o.Kubeconfig, o.KeepContext)
 	}
 	if err != nil {
 		child.Abort()
@@ -177,7 +183,7 @@ func join(ctx context.Context, c state.Cluster, o UpOptions, p Progress) error {
 	if status.Version != version.Kelp {
 		p.Note(fmt.Sprintf("the cluster runs kelp %s, and this is %s; to switch, %s", status.Version, version.Kelp, restart))
 	}
-	return client(c).AddKubeconfig(ctx, o.Kubeconfig)
+	return client(c).AddKubeconfig(ctx, o.Kubeconfig, o.KeepContext)
 }
 
 // Hold waits for the end of a cluster in the foreground, and stops it when ctx ends.

@@ -37,12 +37,18 @@ func Kubeconfig(c state.Cluster) ([]byte, error) {
 	return data, err
 }
 
-// CheckRunning fails, with the remedy, unless some keeper runs the cluster.
-func CheckRunning(c state.Cluster) error {
-	if lockfile.Held(c.Node().Lock()) {
-		return nil
+// CheckRunning fails, with the remedy, unless this host runs the cluster.
+func CheckRunning(ctx context.Context, c state.Cluster) error {
+	if !lockfile.Held(c.Node().Lock()) {
+		return notRunning(c)
 	}
-	return notRunning(c)
+	if err := elsewhere(c); err != nil {
+		// The host may only have changed its name.
+		if _, askErr := client(c).Status(ctx); askErr != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Kubectl returns the program that is kubectl when called by that name.

@@ -92,8 +92,8 @@ func (c Client) StopNow(ctx context.Context) error { return c.do(ctx, request{Op
 
 // AddKubeconfig adds the cluster to the kubeconfig at the absolute path, and
 // keeps it fresh there.
-func (c Client) AddKubeconfig(ctx context.Context, path string) error {
-	return c.do(ctx, request{Op: opKubeconfig, Path: path}, once)
+func (c Client) AddKubeconfig(ctx context.Context, path string, keepContext bool) error {
+	return c.do(ctx, request{Op: opKubeconfig, Path: path, KeepContext: keepContext}, once)
 }
 
 // Shell returns a connection for shell.Run.

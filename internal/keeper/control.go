@@ -18,8 +18,9 @@ import (
 // replies. A newer kelp must be able to stop an older keeper, so operations are
 // only ever added.
 type request struct {
-	Op   string `json:"op"`
-	Path string `json:"path,omitempty"`
+	Op          string `json:"op"`
+	Path        string `json:"path,omitempty"`
+	KeepContext bool   `json:"keepContext,omitempty"`
 }
 
 type reply struct {
@@ -87,7 +88,7 @@ func (k *keeper) answer(conn *net.UnixConn) error {
 	case opKill:
 		defer k.end(errKill)
 	case opKubeconfig:
-		if err := k.addKubeconfig(context.Background(), req.Path); err != nil {
+		if err := k.addKubeconfig(context.Background(), req.Path, !req.KeepContext); err != nil {
 			return err
 		}
 	case opShell:
@@ -132,6 +133,8 @@ func (k *keeper) relayShell(conn *net.UnixConn, replies *json.Encoder) error {
 	if err := replies.Encode(reply{}); err != nil {
 		return err
 	}
+	// The copy to the node is stuck while its command reads no input.
+	defer unixsock.OnHangup(conn, func() { node.Close() })()
 	// Copying passes on bytes alone, and drops any descriptor that the node sends.
 	go func() {
 		_, _ = io.Copy(node, conn)

@@ -65,7 +65,7 @@ func (k *keeper) renew(ctx context.Context) error {
 	if kubeconfig.Check(cluster.Kubeconfig()) != nil {
 		_ = os.Remove(cluster.Kubeconfig())
 	}
-	if err := kubeconfig.Add(ctx, cluster.Kubeconfig(), entry); err != nil {
+	if err := kubeconfig.Add(ctx, cluster.Kubeconfig(), entry, true); err != nil {
 		return err
 	}
 	k.admin.entry = entry
@@ -78,7 +78,7 @@ func (k *keeper) renew(ctx context.Context) error {
 	return nil
 }
 
-func (k *keeper) addKubeconfig(ctx context.Context, path string) error {
+func (k *keeper) addKubeconfig(ctx context.Context, path string, use bool) error {
 	k.admin.Lock()
 	defer k.admin.Unlock()
 	if k.admin.entry.Name == "" {
@@ -88,7 +88,7 @@ func (k *keeper) addKubeconfig(ctx context.Context, path string) error {
 	if err := k.recordKubeconfig(path, k.admin.entry.CA); err != nil {
 		return err
 	}
-	return kubeconfig.Add(ctx, path, k.admin.entry)
+	return kubeconfig.Add(ctx, path, k.admin.entry, use)
 }
 
 func (k *keeper) recordKubeconfig(path string, ca []byte) error {

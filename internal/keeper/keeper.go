@@ -12,6 +12,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"path/filepath"
 	"sync"
 	"syscall"
 	"time"
@@ -99,7 +100,7 @@ func (k *keeper) run(ctx context.Context) error {
 
 	box, err := sandbox.Start(sandbox.Spec{
 		Stage: node.Stage(), Payload: k.launch.Payload, Data: node.Data(),
-		Mounts: k.launch.Plan.Mounts(), Hide: string(k.launch.Cluster.Home), IDs: k.launch.Record.Node.IDs,
+		Mounts: k.launch.Plan.Mounts(), Hide: k.hidden(), IDs: k.launch.Record.Node.IDs,
 		Cgroup:   k.launch.Cgroup,
 		Log:      k.logWriter(Init),
 		OnStatus: func(s []supervise.Status) { k.update(func() { k.inside = s }) },
@@ -146,6 +147,16 @@ func (k *keeper) run(ctx context.Context) error {
 		}
 		return nil
 	}
+}
+
+// hidden are the folders through which the node could act as the user even in
+// a read-only mount: kelp's own, and that of the session's sockets.
+func (k *keeper) hidden() []string {
+	folders := []string{string(k.launch.Cluster.Home), fmt.Sprintf("/run/user/%d", k.launch.Record.Node.IDs.UIDs[0].Start)}
+	if dir := os.Getenv("XDG_RUNTIME_DIR"); filepath.IsAbs(dir) {
+		folders = append(folders, dir)
+	}
+	return folders
 }
 
 // explain prefers the node's own last words to an error that its end caused.

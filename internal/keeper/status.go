@@ -100,6 +100,11 @@ func (k *keeper) snapshot() (Status, <-chan struct{}) {
 	if k.link != nil {
 		s.NetworkDriver, s.Notes = k.link.Driver(), slices.Concat(s.Notes, k.link.Notes())
 	}
+	for _, c := range k.inside {
+		if c.State == supervise.Running && c.Note != "" {
+			s.Notes = append(slices.Clip(s.Notes), fmt.Sprintf("when the %s started, %s", c.Name, c.Note))
+		}
+	}
 	switch {
 	case k.stopping:
 		s.State = Stopping

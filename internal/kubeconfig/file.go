@@ -44,14 +44,17 @@ func Check(path string) error {
 	return err
 }
 
-// Add puts e into the file at path, and makes it the current context.
-func Add(ctx context.Context, path string, e Entry) error {
+// Add puts e into the file at path, and makes it the current context if use is
+// set or there is none.
+func Add(ctx context.Context, path string, e Entry, use bool) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
 	return edit(ctx, path, func(d document) bool {
 		d.put(e)
-		d.use(e.Name)
+		if use || value(d.root, currentContext) == "" {
+			d.use(e.Name)
+		}
 		return true
 	})
 }

@@ -71,7 +71,7 @@ func TestAddThenRemoveLeavesTheFileAsItWas(t *testing.T) {
 		"clean": users, "CRLF": strings.ReplaceAll(users, "\n", "\r\n"), "BOM": "\ufeff" + users, "markers": "---\n" + users + "---\n", "JSON": string(asJSON),
 	} {
 		path, e := write(t, text), entry(t, "kelp-a")
-		must(t, Add(t.Context(), path, e))
+		must(t, Add(t.Context(), path, e, true))
 		doc, _, err := read(path)
 		if err != nil || value(doc.root, currentContext) != "kelp-a" || !doc.holds(e) {
 			t.Errorf("%s: after Add: %v\n%s", name, err, contents(path))
@@ -90,7 +90,7 @@ func TestAddThenRemoveLeavesTheFileAsItWas(t *testing.T) {
 func TestEmptyFiles(t *testing.T) {
 	for _, text := range []string{"", "\n", "# later\n", "apiVersion: v1\nclusters: null\nusers: []\n"} {
 		path, e := write(t, text), entry(t, "kelp-a")
-		must(t, Add(t.Context(), path, e))
+		must(t, Add(t.Context(), path, e, true))
 		if doc, _, err := read(path); err != nil || !doc.holds(e) || strings.Contains(text, "#") != strings.Contains(contents(path), "# later") {
 			t.Errorf("%q: %v\n%s", text, err, contents(path))
 		}
@@ -99,12 +99,13 @@ func TestEmptyFiles(t *testing.T) {
 
 func TestRefreshKeepsTheUsersChoices(t *testing.T) {
 	path, e := write(t, users), entry(t, "kelp-a")
-	must(t, Add(t.Context(), path, e))
+	must(t, Add(t.Context(), path, e, true))
 	edited := strings.NewReplacer(`current-context: "kelp-a"`, "current-context: work", "current-context: kelp-a", "current-context: work",
 		"    user: kelp-a\n", "    user: kelp-a\n    namespace: dev\n").Replace(contents(path))
 	must(t, os.WriteFile(path, []byte(edited), 0o600))
 	e.Server = "https://127.0.0.1:2"
 	must(t, Refresh(t.Context(), path, e))
+	must(t, Add(t.Context(), path, e, false))
 	for _, want := range []string{e.Server, "namespace: dev", "current-context: work"} {
 		if !strings.Contains(contents(path), want) {
 			t.Errorf("no %q in\n%s", want, contents(path))
@@ -114,7 +115,7 @@ func TestRefreshKeepsTheUsersChoices(t *testing.T) {
 
 func TestAnotherClusterOfTheSameNameIsLeftAlone(t *testing.T) {
 	path := write(t, users)
-	must(t, Add(t.Context(), path, entry(t, "kelp-a")))
+	must(t, Add(t.Context(), path, entry(t, "kelp-a"), true))
 	before := contents(path)
 	must(t, Refresh(t.Context(), path, entry(t, "kelp-a")))
 	must(t, Remove(t.Context(), path, entry(t, "kelp-a")))
@@ -126,7 +127,7 @@ func TestAnotherClusterOfTheSameNameIsLeftAlone(t *testing.T) {
 func TestWhatIsNoKubeconfigIsNotTouched(t *testing.T) {
 	for _, text := range []string{"a: [", "just text", "kind: Pod\n", "clusters: 3\n", users + "---\nkind: Config\n"} {
 		path := write(t, text)
-		if err := Add(t.Context(), path, entry(t, "kelp-a")); err == nil || !strings.Contains(err.Error(), path) || contents(path) != text || Check(path) == nil {
+		if err := Add(t.Context(), path, entry(t, "kelp-a"), true); err == nil || !strings.Contains(err.Error(), path) || contents(path) != text || Check(path) == nil {
 			t.Errorf("%q: %v", text, err)
 		}
 	}
@@ -138,12 +139,12 @@ func TestRacingWritersThroughALinkAndAStaleLock(t *testing.T) {
 	must(t, os.Symlink(target, path))
 	must(t, os.WriteFile(path+".lock", nil, 0o600))
 	must(t, os.Chtimes(path+".lock", time.Time{}, time.Now().Add(-time.Hour)))
-	must(t, Add(t.Context(), path, entry(t, "kelp-first")))
+	must(t, Add(t.Context(), path, entry(t, "kelp-first"), true))
 	var writers sync.WaitGroup
 	for i := range 8 {
 		e := entry(t, fmt.Sprint("kelp-", i))
 		writers.Go(func() {
-			if err := Add(t.Context(), path, e); err != nil {
+			if err := Add(t.Context(), path, e, true); err != nil {
 				t.Error(err)
 			}
 		})

@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/klauspost/compress/zstd"
@@ -78,10 +79,10 @@ func (a *Archive) Ensure(ctx context.Context, store string, starting func()) (*U
 	if err != nil {
 		return nil, err
 	}
-	if !a.isWhole(dir) {
+	if files := a.missing(dir); len(files) > 0 {
 		starting()
 		prune(store)
-		if err := a.unpack(ctx, dir); err != nil {
+		if err := unpack(ctx, files, dir); err != nil {
 			lock.Close()
 			return nil, fmt.Errorf("unpack kelp's programs into %s: %w", store, err)
 		}
@@ -89,38 +90,43 @@ func (a *Archive) Ensure(ctx context.Context, store string, starting func()) (*U
 	return &Unpacked{Dir: dir, Lock: lock}, nil
 }
 
-// isWhole catches files that a cleaner of scratch space has removed or cut.
-// Their content was verified when they were unpacked.
-func (a *Archive) isWhole(dir string) bool {
-	for _, f := range a.zip.File {
-		if info, err := os.Lstat(filepath.Join(dir, f.Name)); err != nil || uint64(info.Size()) != f.UncompressedSize64 {
-			return false
-		}
-	}
-	return true
+// missing lists the files that dir lacks, such as those that a cleaner of
+// scratch space has removed. The others were verified when they were unpacked.
+func (a *Archive) missing(dir string) []*zip.File {
+	return slices.DeleteFunc(slices.Clone(a.zip.File), func(f *zip.File) bool {
+		info, err := os.Lstat(filepath.Join(dir, f.Name))
+		return err == nil && uint64(info.Size()) == f.UncompressedSize64
+	})
 }
 
-func (a *Archive) unpack(ctx context.Context, dir string) error {
+// unpack moves files into dir only once all are whole on disk. It keeps the
+// folder itself, which running nodes have mounted.
+func unpack(ctx context.Context, files []*zip.File, dir string) error {
 	partial := dir + partialSuffix
 	if err := os.RemoveAll(partial); err != nil {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(partial) }()
-	if err := mkdirAll(filepath.Dir(dir), filepath.Base(partial)); err != nil {
+	if err := os.Mkdir(partial, 0o700); err != nil {
 		return err
 	}
-	files, ctx := errgroup.WithContext(ctx)
-	files.SetLimit(8)
-	for _, f := range a.zip.File {
-		files.Go(func() error { return unpackFile(ctx, f, partial) })
+	work, ctx := errgroup.WithContext(ctx)
+	work.SetLimit(8)
+	for _, f := range files {
+		work.Go(func() error { return unpackFile(ctx, f, partial) })
 	}
-	if err := files.Wait(); err != nil {
+	if err := work.Wait(); err != nil {
 		return err
 	}
-	if err := os.RemoveAll(dir); err != nil {
-		return err
+	for _, f := range files {
+		if err := mkdirAll(filepath.Dir(dir), filepath.Join(filepath.Base(dir), filepath.Dir(f.Name))); err != nil {
+			return err
+		}
+		if err := os.Rename(filepath.Join(partial, f.Name), filepath.Join(dir, f.Name)); err != nil {
+			return err
+		}
 	}
-	return os.Rename(partial, dir)
+	return nil
 }
 
 func unpackFile(ctx context.Context, f *zip.File, dir string) error {

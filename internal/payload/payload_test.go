@@ -84,10 +84,19 @@ func TestUnpacksOnceAmongRacers(t *testing.T) {
 
 func TestMendsWhatACleanerRemoved(t *testing.T) {
 	store := t.TempDir()
-	if err := os.Remove(filepath.Join(ensure(t, "v1", store).Dir, "bin/tool")); err != nil {
+	// Like a running node's mount, this holds the folder and not its name.
+	inUse, err := os.OpenRoot(ensure(t, "v1", store).Dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer inUse.Close()
+	if err := inUse.Remove("bin/tool"); err != nil {
 		t.Fatal(err)
 	}
 	ensure(t, "v1", store)
+	if _, err := inUse.Stat("bin/tool"); err != nil {
+		t.Error(err)
+	}
 }
 
 func TestPruneSparesWhatIsInUse(t *testing.T) {

@@ -40,6 +40,9 @@ type Node struct {
 	Allowance Allowance `json:"allowance,omitzero"`
 	// Borrowed are the host's files that runtime: crun and CDI devices need.
 	Borrowed []config.Mount `json:"borrowed,omitempty"`
+	// WasUp is set for a cluster that has been up before, and so may hold the
+	// user's objects.
+	WasUp bool `json:"wasUp"`
 	// Config is the user's configuration, checked.
 	Config config.Config `json:"config"`
 }

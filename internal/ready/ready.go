@@ -1,31 +1,55 @@
-// Package ready lets a supervised process tell its supervisor that it can
-// serve. The supervisor passes a pipe and names it in the environment.
+// Package ready lets a supervised process tell its supervisor how its start
+// goes. The supervisor passes a pipe and names it in the environment.
+//
+// The process writes lines. One that starts with WaitingPrefix says what it
+// waits for. The first other line means ready, and its text, if any, is a caveat.
 package ready
 
 import (
 	"os"
 	"strconv"
-	"sync"
+	"strings"
 	"syscall"
 )
 
-// Env names the variable that holds the pipe's descriptor.
-const Env = "KELP_READY_FD"
+const (
+	// Env names the variable that holds the pipe's descriptor.
+	Env           = "KELP_READY_FD"
+	WaitingPrefix = "-"
+	maxLine       = 1000
+)
 
-// Claim takes the supervisor's pipe, so that no child inherits it, and returns
-// the function that reports readiness. Call it before starting any process.
-// Without a supervisor the function does nothing.
-func Claim() (notify func()) {
+// Pipe is the process's end. Without a supervisor it is nil, and does nothing.
+type Pipe struct{ file *os.File }
+
+// Claim takes the supervisor's pipe, so that no child inherits it. Call it
+// before starting any process.
+func Claim() *Pipe {
 	fd, err := strconv.Atoi(os.Getenv(Env))
 	if err != nil {
-		return func() {}
+		return nil
 	}
 	_ = os.Unsetenv(Env)
 	syscall.CloseOnExec(fd)
-	pipe := os.NewFile(uintptr(fd), "ready")
-	return sync.OnceFunc(func() {
+	return &Pipe{os.NewFile(uintptr(fd), "ready")}
+}
+
+// Waiting says what the process is waiting for.
+func (p *Pipe) Waiting(cause string) { p.send(WaitingPrefix + cause) }
+
+// Ready says that the process can serve.
+func (p *Pipe) Ready() { p.ReadyBut("") }
+
+// ReadyBut is Ready with something that the user should know.
+func (p *Pipe) ReadyBut(caveat string) {
+	if p.send(caveat); p != nil {
+		p.file.Close()
+	}
+}
+
+func (p *Pipe) send(line string) {
+	if p != nil {
 		// A supervisor that has stopped listening needs no answer.
-		_, _ = pipe.Write([]byte{1})
-		_ = pipe.Close()
-	})
+		_, _ = p.file.WriteString(strings.ReplaceAll(line[:min(len(line), maxLine)], "\n", "; ") + "\n")
+	}
 }

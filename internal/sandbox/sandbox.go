@@ -45,8 +45,8 @@ type Spec struct {
 	// Data becomes the node's /var.
 	Data   string
 	Mounts []config.Mount
-	// Hide is a folder that no mount may expose.
-	Hide string
+	// Hide are folders that a mount of a folder above them must not expose.
+	Hide []string
 	// IDs is the map of the caller's user namespace.
 	IDs userns.IDs
 	// Cgroup, if set, holds the cgroup that becomes the node's root.
@@ -165,7 +165,7 @@ func readStatuses(r io.Reader, report func([]supervise.Status)) {
 			continue
 		}
 		for i, s := range statuses {
-			s.Name, s.LastExit = untrusted.Text(s.Name), untrusted.Text(s.LastExit)
+			s.Name, s.LastExit, s.Note = untrusted.Text(s.Name), untrusted.Text(s.LastExit), untrusted.Text(s.Note)
 			s.State = supervise.State(untrusted.Text(string(s.State)))
 			statuses[i] = s
 		}

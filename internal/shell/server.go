@@ -1,6 +1,7 @@
 package shell
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"time"
 
 	"kelp/internal/supervise"
+	"kelp/internal/unixsock"
 )
 
 // Server runs commands for clients.
@@ -29,9 +31,9 @@ type Server struct {
 const cannotRun = 127
 
 // Serve answers clients until the listener is closed.
-func (s *Server) Serve(l net.Listener) {
+func (s *Server) Serve(l *net.UnixListener) {
 	for {
-		conn, err := l.Accept()
+		conn, err := l.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		} else if err != nil {
@@ -41,7 +43,10 @@ func (s *Server) Serve(l net.Listener) {
 		go func() {
 			defer conn.Close()
 			f := &framer{conn: conn}
-			code, err := s.session(f)
+			left, leave := context.WithCancel(context.Background())
+			defer leave()
+			defer unixsock.OnHangup(conn, leave)()
+			code, err := s.session(left, f)
 			if err != nil {
 				_ = f.send(kindStderr, fmt.Appendf(nil, "kelp: %v\n", err))
 				code = cannotRun
@@ -51,7 +56,8 @@ func (s *Server) Serve(l net.Listener) {
 	}
 }
 
-func (s *Server) session(f *framer) (int, error) {
+// session runs one command, and kills it when ctx ends or the client leaves.
+func (s *Server) session(ctx context.Context, f *framer) (int, error) {
 	var req Request
 	k, data, err := f.receive()
 	if err != nil || k != kindRequest || json.Unmarshal(data, &req) != nil || len(req.Args) == 0 {
@@ -83,15 +89,15 @@ func (s *Server) session(f *framer) (int, error) {
 		// A terminal ends with EIO, which is no fault.
 		outputs.Go(func() { _ = f.forward(k, lingering{file, ends}) })
 	}
-	left := make(chan struct{})
+	ctx, leave := context.WithCancel(ctx)
 	go func() {
-		defer close(left)
+		defer leave()
 		ends.feed(f)
 	}()
 	var status syscall.WaitStatus
 	select {
 	case status = <-exited:
-	case <-left:
+	case <-ctx.Done():
 		// The leader is not yet reaped, so its group is still this command's.
 		_ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL)
 		status = <-exited

@@ -17,6 +17,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"syscall"
 )
 
 // Home is the state folder.
@@ -94,7 +95,9 @@ func (c Cluster) recordFile() string { return filepath.Join(c.Dir(), "cluster.js
 func (c Cluster) Exists() bool {
 	_, recordErr := os.Lstat(c.recordFile())
 	_, dataErr := os.Lstat(c.Node().Data())
-	return recordErr == nil || dataErr == nil
+	// A fault of the file system must not pass for an absent cluster.
+	absent := func(err error) bool { return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) }
+	return !absent(recordErr) || !absent(dataErr)
 }
 
 // Node is the folder of the cluster's first node, which has the cluster's name.

@@ -1,10 +1,13 @@
 package supervise
 
 import (
+	"bufio"
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"os"
+	"strings"
 	"syscall"
 	"time"
 
@@ -45,19 +48,31 @@ func (g *Group) runOnce(ctx context.Context, m *member) ending {
 	if err != nil {
 		return ending{reason: err.Error()}
 	}
-	g.update(m, func(s *Status) { s.State, s.PID = Starting, cmd.Process.Pid })
+	g.update(m, func(s *Status) { s.State, s.PID, s.Note = Starting, cmd.Process.Pid, "" })
 
-	isReady := make(chan struct{})
+	reports, ended := make(chan string), make(chan struct{})
+	defer close(ended)
 	go func() {
-		if n, _ := readyR.Read(make([]byte, 1)); n == 1 || !m.Notifies {
-			close(isReady)
+		var source io.Reader = readyR
+		if !m.Notifies {
+			source = strings.NewReader("\n")
+		}
+		for lines := bufio.NewScanner(source); lines.Scan(); {
+			select {
+			case reports <- lines.Text():
+			case <-ended:
+			}
 		}
 	}()
-	for waitReady := isReady; ; {
+	for isReady := false; ; {
 		select {
-		case <-waitReady:
-			waitReady = nil
-			g.update(m, func(s *Status) { s.State = Running })
+		case line := <-reports:
+			if cause, waiting := strings.CutPrefix(line, ready.WaitingPrefix); waiting {
+				g.update(m, func(s *Status) { s.Note = cause })
+				continue
+			}
+			isReady = true
+			g.update(m, func(s *Status) { s.State, s.Note = Running, line })
 			if !closed(m.wasReady) {
 				close(m.wasReady)
 			}
@@ -65,7 +80,7 @@ func (g *Group) runOnce(ctx context.Context, m *member) ending {
 			output.Close()
 			return ending{reason: output.Explain(status), killed: status.Signaled()}
 		case <-ctx.Done():
-			if m.BeforeStop != nil && closed(isReady) {
+			if m.BeforeStop != nil && isReady {
 				m.BeforeStop()
 			}
 			g.terminate(m, cmd.Process, exited)

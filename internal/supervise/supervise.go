@@ -52,6 +52,9 @@ type Status struct {
 	Restarts int    `json:"restarts"`
 	// LastExit says how the process last ended by itself.
 	LastExit string `json:"lastExit,omitempty"`
+	// Note is what a starting process waits for, or the caveat with which it
+	// became ready.
+	Note string `json:"note,omitempty"`
 }
 
 const (

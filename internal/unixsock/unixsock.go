@@ -4,6 +4,7 @@ package unixsock
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -52,4 +53,21 @@ func Peer(conn *net.UnixConn) (*unix.Ucred, error) {
 		return nil, err
 	}
 	return cred, credErr
+}
+
+// OnHangup calls hungUp once the peer has closed conn, even while data from it
+// is still unread. Call stop before closing conn.
+func OnHangup(conn *net.UnixConn, hungUp func()) (stop func()) {
+	if raw, err := conn.SyscallConn(); err == nil {
+		go func() {
+			_ = raw.Control(func(fd uintptr) {
+				// With no event asked for, only a hang-up ends the poll.
+				for err := error(unix.EINTR); errors.Is(err, unix.EINTR); {
+					_, err = unix.Poll([]unix.PollFd{{Fd: int32(fd)}}, -1)
+				}
+			})
+			hungUp()
+		}()
+	}
+	return func() { _, _ = conn.CloseRead(), conn.CloseWrite() }
 }

@@ -3,15 +3,12 @@
 package client
 
 import (
-	"context"
 	"fmt"
-	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
-	"k8s.io/klog/v2"
 
 	"kelp/internal/layout"
 )
@@ -47,30 +44,4 @@ func New(id layout.Identity) (*kubernetes.Clientset, error) {
 	config.QPS, config.Burst = 200, 400
 	config.UserAgent = "kelp-" + string(id)
 	return kubernetes.NewForConfig(config)
-}
-
-// Await returns once check succeeds. It is for the start of a component, where
-// there is nothing yet to watch; a long wait is logged with its cause.
-func Await(ctx context.Context, what string, check func(context.Context) error) error {
-	const interval, reportEvery = 25 * time.Millisecond, 5 * time.Second
-	reported := time.Now()
-	for {
-		began := time.Now()
-		try, cancel := context.WithTimeout(ctx, time.Minute)
-		err := check(try)
-		cancel()
-		if err == nil {
-			return nil
-		}
-		if time.Since(reported) > reportEvery {
-			klog.InfoS("Still waiting", "for", what, "cause", err)
-			reported = time.Now()
-		}
-		// On a slow host, asking at once again would starve what is being waited for.
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(min(max(time.Since(began), interval), time.Second)):
-		}
-	}
 }

@@ -5,17 +5,19 @@ package controlplane
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"kelp/internal/addon"
 	"kelp/internal/kube/client"
 	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
 	"kelp/internal/plan"
+	"kelp/internal/ready"
 )
 
-// Run runs the control plane until ctx ends. It calls notify once the API
+// Run runs the control plane until ctx ends. It reports ready once the API
 // serves and the node may start.
-func Run(ctx context.Context, n *plan.Node, notify func()) error {
+func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err := upstream.Prepare(n.Config.FeatureGates); err != nil {
 		return err
 	}
@@ -51,27 +53,31 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	parts, running := upstream.NewParts(ctx)
 	parts.Go("etcd", func(ctx context.Context) error { return watchEtcd(ctx, etcd) })
 	parts.Go("kube-apiserver", apiServer)
+	startup := client.Startup{Pipe: supervisor}
+	if n.WasUp {
+		startup.Patience = 30 * time.Second
+	}
 	start := func() error {
-		if err := client.Await(running, "the API server", func(ctx context.Context) error {
+		if err := startup.Await(running, "the API server", func(ctx context.Context) error {
 			return admin.RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error()
 		}); err != nil {
 			return err
 		}
 		parts.Go("kube-controller-manager", controllerManager)
 		parts.Go("kube-scheduler", scheduler)
-		if err := client.Await(running, "the built-in objects", func(ctx context.Context) error {
+		if err := startup.Hope(running, "the built-in objects", func(ctx context.Context) error {
 			return addon.Install(ctx, n, admin)
 		}); err != nil {
 			return err
 		}
-		if err := client.Await(running, "the last run's pods to be marked", func(ctx context.Context) error {
+		if err := startup.Hope(running, "the last run's pods to be marked", func(ctx context.Context) error {
 			return forgetLastRun(ctx, n, admin)
 		}); err != nil {
 			return err
 		}
 		parts.Go("node controller", func(ctx context.Context) error { return completeNodes(ctx, n, admin) })
 		parts.Go("built-in objects", func(ctx context.Context) error { return addon.Keep(ctx, n, admin) })
-		notify()
+		startup.Done()
 		return nil
 	}
 	return parts.Finish(ctx, start())

@@ -4,20 +4,16 @@ package node
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/informers"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/record"
 
-	"kelp/internal/addon"
 	"kelp/internal/addon/devices"
 	"kelp/internal/addon/dns"
 	"kelp/internal/addon/storage"
@@ -27,11 +23,12 @@ import (
 	"kelp/internal/net/policy"
 	"kelp/internal/net/publish"
 	"kelp/internal/plan"
+	"kelp/internal/ready"
 )
 
-// Run runs the node until ctx ends. It calls notify once a pod can run and
+// Run runs the node until ctx ends. It reports ready once a pod can run and
 // resolve names.
-func Run(ctx context.Context, n *plan.Node, notify func()) error {
+func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	began := time.Now()
 	if err := upstream.Prepare(n.Config.FeatureGates); err != nil {
 		return err
@@ -71,66 +68,17 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	parts.Go("devices", func(ctx context.Context) error { return devices.Run(ctx, n.Config.CDI.Devices) })
 	parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
 	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
-	start := func() error {
-		// kube-proxy would look for its node only once a second.
-		if err := client.Await(running, "the node to register", func(ctx context.Context) error {
+	parts.Go("kube-proxy", func(ctx context.Context) error {
+		// It would look for its node only once a second.
+		if err := new(client.Startup).Await(ctx, "the node to register", func(ctx context.Context) error {
 			_, err := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{})
 			return err
 		}); err != nil {
 			return err
 		}
-		parts.Go("kube-proxy", proxy)
-		for _, step := range []struct {
-			what  string
-			check func(context.Context) error
-		}{
-			{"the node to be ready", func(ctx context.Context) error { return checkNode(ctx, api, n.Name, began) }},
-			{"the default namespace", func(ctx context.Context) error { return checkNamespace(ctx, api) }},
-			{"cluster DNS", func(ctx context.Context) error { return dns.Check(ctx, n, began) }},
-		} {
-			if err := client.Await(running, step.what, step.check); err != nil {
-				return err
-			}
-		}
-		notify()
-		return nil
-	}
-	return parts.Finish(ctx, start())
-}
-
-// checkNode succeeds once the scheduler would use the node, going by a report
-// from this run of the kubelet.
-func checkNode(ctx context.Context, api kubernetes.Interface, name string, began time.Time) error {
-	node, err := api.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
-	if err != nil {
-		return err
-	}
-	if node.Labels[addon.UserNamespaceLabel] == "" {
-		return errors.New("it is not labelled yet")
-	}
-	for _, taint := range node.Spec.Taints {
-		if taint.Effect == corev1.TaintEffectNoSchedule && (taint.Key == corev1.TaintNodeNotReady || taint.Key == corev1.TaintNodeUnreachable) {
-			return fmt.Errorf("it has the taint %s; conditions: %v", taint.Key, node.Status.Conditions)
-		}
-	}
-	for _, c := range node.Status.Conditions {
-		if c.Type == corev1.NodeReady && !c.LastHeartbeatTime.Time.Before(began.Truncate(time.Second)) {
-			if c.Status != corev1.ConditionTrue {
-				return errors.New(c.Message)
-			}
-			return nil
-		}
-	}
-	return errors.New("the kubelet has not reported yet")
-}
-
-// checkNamespace succeeds once the default namespace has what a pod mounts.
-func checkNamespace(ctx context.Context, api kubernetes.Interface) error {
-	if _, err := api.CoreV1().ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "default", metav1.GetOptions{}); err != nil {
-		return err
-	}
-	_, err := api.CoreV1().ConfigMaps(metav1.NamespaceDefault).Get(ctx, "kube-root-ca.crt", metav1.GetOptions{})
-	return err
+		return proxy(ctx)
+	})
+	return parts.Finish(ctx, awaitUsable(running, n, api, began, supervisor))
 }
 
 func dropManagedFields(obj any) (any, error) {

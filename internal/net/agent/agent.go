@@ -70,7 +70,7 @@ func Commands(s Settings, f Files) (func() *exec.Cmd, error) {
 
 // Main runs the agent until ctx ends. The process must then exit.
 func Main(ctx context.Context) error {
-	notify := ready.Claim()
+	notify := ready.Claim().Ready
 	a := &agent{files: Files{os.NewFile(3, "gateway"), os.NewFile(4, "control"), os.NewFile(5, "status")}}
 	if err := json.NewDecoder(os.Stdin).Decode(&a.Settings); err != nil {
 		return fmt.Errorf("only kelp up can start the network agent: %w", err)

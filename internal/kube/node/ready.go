@@ -1,0 +1,83 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"kelp/internal/addon"
+	"kelp/internal/addon/dns"
+	"kelp/internal/kube/client"
+	"kelp/internal/plan"
+	"kelp/internal/ready"
+)
+
+// awaitUsable reports ready once a pod can run and resolve names, or says what
+// of the user's keeps it from that.
+func awaitUsable(ctx context.Context, n *plan.Node, api kubernetes.Interface, began time.Time, supervisor *ready.Pipe) error {
+	startup := client.Startup{Pipe: supervisor}
+	if n.WasUp {
+		startup.Patience = 2 * time.Minute
+	}
+	for _, step := range []struct {
+		what  string
+		check func(context.Context) error
+	}{
+		{"the node to be ready", func(ctx context.Context) error { return checkNode(ctx, api, n.Name, began) }},
+		{"the default namespace", func(ctx context.Context) error { return checkNamespace(ctx, api) }},
+		{"cluster DNS", func(ctx context.Context) error { return dns.Check(ctx, n, began) }},
+	} {
+		if err := startup.Hope(ctx, step.what, step.check); err != nil {
+			return err
+		}
+	}
+	if node, err := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{}); err == nil {
+		for _, taint := range node.Spec.Taints {
+			if taint.Effect != corev1.TaintEffectPreferNoSchedule {
+				startup.Caveat(fmt.Sprintf("it had the taint %s, which keeps most pods off it; see kubectl describe node %s", taint.Key, n.Name))
+			}
+		}
+	}
+	startup.Done()
+	return nil
+}
+
+// checkNode succeeds once the scheduler would use the node, going by a report
+// from this run of the kubelet.
+func checkNode(ctx context.Context, api kubernetes.Interface, name string, began time.Time) error {
+	node, err := api.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	if node.Labels[addon.UserNamespaceLabel] == "" {
+		return errors.New("it is not labelled yet")
+	}
+	for _, taint := range node.Spec.Taints {
+		if taint.Effect == corev1.TaintEffectNoSchedule && (taint.Key == corev1.TaintNodeNotReady || taint.Key == corev1.TaintNodeUnreachable) {
+			return fmt.Errorf("it has the taint %s; conditions: %v", taint.Key, node.Status.Conditions)
+		}
+	}
+	for _, c := range node.Status.Conditions {
+		if c.Type == corev1.NodeReady && !c.LastHeartbeatTime.Time.Before(began.Truncate(time.Second)) {
+			if c.Status != corev1.ConditionTrue {
+				return errors.New(c.Message)
+			}
+			return nil
+		}
+	}
+	return errors.New("the kubelet has not reported yet")
+}
+
+// checkNamespace succeeds once the default namespace has what a pod mounts.
+func checkNamespace(ctx context.Context, api kubernetes.Interface) error {
+	if _, err := api.CoreV1().ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "default", metav1.GetOptions{}); err != nil {
+		return err
+	}
+	_, err := api.CoreV1().ConfigMaps(metav1.NamespaceDefault).Get(ctx, "kube-root-ca.crt", metav1.GetOptions{})
+	return err
+}

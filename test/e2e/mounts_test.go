@@ -1,0 +1,50 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"syscall"
+	"testing"
+)
+
+// One mount must not undo what kelp promises of another, nor a user's own
+// objects keep a cluster from starting.
+func TestMountsThatOverlapAndAClusterLeftInDisorder(t *testing.T) {
+	t.Parallel()
+	s := newCluster(t, clusterSpec{
+		flags: "--mount ~/project:/p --mount ~/project/sub/locked:/locked:ro --mount ~/project/data:/d --mount /run/other:/other:ro",
+		prepare: func(s terminal) {
+			s.run("mkdir -p project/sub/locked project/data; echo mine >note")
+			// A second path to the home, as /home often is to a larger disk.
+			admin(s).run(`mkdir -p /run/other/home; mount --bind "$1" /run/other/home`, s.Home)
+		},
+	})
+	s.run("kelp shell -- touch /p/file")
+	for _, command := range []string{"touch /p/sub/locked/file", "touch /kelp/mounts/0/sub/locked/file"} {
+		s.fails("kelp shell -- "+command, "Read-only")
+	}
+	s.fails("kelp shell -- mv /p/sub /p/moved", "busy")
+	s.equals("kelp shell -- sh -c 'cat /other/home/note; ls -A /other/home/.local/share/kelp'", "mine")
+
+	s.step("a command that reads no input ends with its client", func(s terminal) {
+		client := s.start("yes | kelp shell -- sh -c 'echo running; exec sleep 4321'")
+		client.await("running")
+		check(s.t, client.SignalGroup(syscall.SIGINT))
+		s.eventually("kelp shell -- ps | grep -c 'sleep [4]321' || true", "0")
+	})
+
+	s.run("rmdir project/data; ln -s .. project/data") // As a pod could, through /p.
+	s.run("kubectl cordon kelp; kubectl delete storageclass local")
+	s.apply(`apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {name: gone}
+webhooks:
+- name: gone.example.com
+  clientConfig: {service: {namespace: default, name: gone}}
+  rules: [{apiGroups: [storage.k8s.io], apiVersions: [v1], resources: [storageclasses], operations: [CREATE]}]
+  admissionReviewVersions: [v1]
+  sideEffects: None`)
+	s.run("kelp down")
+	s.fails("kelp up", "goes through the link", "project/data")
+	s.prints(upCommand+" --mount ~/project:/p 2>&1", "gave up waiting for the built-in objects", "gone.example.com", "node.kubernetes.io/unschedulable")
+}
