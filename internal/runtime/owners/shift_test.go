@@ -48,7 +48,7 @@ func attribute(path, name string) []byte {
 func describe(t *testing.T, dir string) map[string]string {
 	all := map[string]string{}
 	check(t, filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
-		all[path] = fmt.Sprint(owner(t, path), attribute(path, capabilityAttribute), attribute(path, "system.posix_acl_access"))
+		all[path] = fmt.Sprintf("%v %x %x", owner(t, path), attribute(path, capabilityAttribute), attribute(path, "system.posix_acl_access"))
 		return err
 	}))
 	return all
