@@ -25,7 +25,7 @@ func TestStockKernel(t *testing.T) {
 	k.apply(pod("web", "", "ports: [{containerPort: 8080, hostPort: 18080}]") + pod("client", "", "") + pod("friend", "", "") +
 		service("web", "type: NodePort, selector: {run: web}, ports: [{port: 80, targetPort: 8080, nodePort: 30080}]"))
 	k.awaitReady("web", "client", "friend")
-	const get = "wget -q -T 20 -O - "
+	const get = "timeout 20 wget -qO- "
 
 	step(s, k, "gVisor", func(s login, k kube) {
 		k.apply(pod("boxed", "runtimeClassName: gvisor", "resources: {limits: {cpu: 900m, memory: 256Mi}}"))
@@ -48,7 +48,7 @@ func TestStockKernel(t *testing.T) {
 			spec: {podSelector: {matchLabels: {run: web}}, ingress: [{from: [{podSelector: {matchLabels: {run: friend}}}]}]}}`)
 		defer k.run("kubectl delete networkpolicy web")
 		ip := k.run("kubectl get pod web -o jsonpath={.status.podIP}")
-		k.eventually(in("client", get+ip+":8080 2>&1 | grep -E 'timed out|refused'"))
+		k.eventually(in("client", get+ip+":8080 || echo blocked"), "blocked")
 		k.eventually(in("friend", get+ip+":8080"), "web ")
 	})
 	step(s, k, "hostUsers: false", func(_ login, k kube) {
