@@ -48,7 +48,7 @@ func (c *Container) carryOut(ctx context.Context, m *move, thread int, who creds
 	// A container that asked not to be root must not run as root. A program
 	// that drops root by itself still gets its IDs from emulate.
 	required := c.user.UID != 0
-	var podLog io.Writer = io.Discard
+	podLog := io.Discard
 	if required {
 		if f, err := os.OpenFile(procPath(thread, "fd/2"), os.O_WRONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0); err == nil {
 			defer f.Close()
