@@ -76,5 +76,4 @@ clean:
 	rm -rf bin build
 
 -include test/test.mk
--include bench/net/bench.mk
--include bench/pods/bench.mk
+-include test/*/*.mk bench/*.mk bench/*/*.mk
