@@ -5,6 +5,7 @@ package config
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 )
 
 // APIVersion is the version of the file format.
@@ -15,6 +16,14 @@ type Config struct {
 	APIVersion string `json:"apiVersion,omitempty"`
 	// Kind may be left out; the only kind is Cluster.
 	Kind string `json:"kind,omitempty"`
+	// Nodes is how many nodes kelp up runs on this host. The default is one.
+	Nodes int `json:"nodes,omitempty"`
+	// AdvertiseAddress is the host's address at which other hosts' nodes reach
+	// this one. Without it, none can join a new cluster.
+	AdvertiseAddress netip.Addr `json:"advertiseAddress,omitzero"`
+	// MeshPort is the host's UDP port for traffic between nodes. The default has
+	// the number of the API's port.
+	MeshPort uint16 `json:"meshPort,omitempty"`
 	// Mounts are the host folders and files that the node can see.
 	Mounts  []Mount `json:"mounts,omitempty"`
 	Network Network `json:"network,omitzero"`
@@ -38,6 +47,7 @@ type Config struct {
 // Validate reports every field that is wrong, each by its path.
 func (c *Config) Validate() error {
 	return errors.Join(
+		c.validateNodes(),
 		c.validateMounts(),
 		c.Network.validate(),
 		c.Images.validate(),

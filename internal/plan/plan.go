@@ -11,6 +11,7 @@ import (
 
 	"kelp/internal/config"
 	"kelp/internal/layout"
+	"kelp/internal/member"
 	"kelp/internal/net/addrs"
 )
 
@@ -22,6 +23,16 @@ type Node struct {
 	// Index selects the node's address and its slice of the pod range.
 	Index     int        `json:"index"`
 	Addresses addrs.Plan `json:"addresses"`
+	// Member is the node as the others know it. It is nil where none can join.
+	Member *member.Member `json:"member,omitempty"`
+	// Joined is set for every node but the cluster's first, and Worker for those
+	// of them that have no control plane, and so no keys but their own.
+	Joined bool `json:"joined,omitempty"`
+	Worker bool `json:"worker,omitempty"`
+	// Sibling is set for a node that shares the first node's host and loopback.
+	Sibling bool `json:"sibling,omitempty"`
+	// Servers are the indexes of the control-plane nodes, as last known.
+	Servers []int `json:"servers,omitempty"`
 	// MTU is the MTU of the node's eth0, and so of the pods' links.
 	MTU int `json:"mtu"`
 	// UIDs and GIDs count the IDs that exist in the node, from 0 up with no gap.

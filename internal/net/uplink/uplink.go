@@ -17,6 +17,7 @@ import (
 
 	"kelp/internal/config"
 	"kelp/internal/layout"
+	"kelp/internal/member"
 	"kelp/internal/net/agent"
 	"kelp/internal/net/gateway"
 	"kelp/internal/plan"
@@ -30,6 +31,8 @@ type Options struct {
 	Plan    *plan.Node
 	// APIPort is the port on the host's loopback that leads to the API server.
 	APIPort uint16
+	// Mesh is set for a node that others can join, or that has joined.
+	Mesh *member.Mesh
 	// Sockets is the folder that the node sees as layout.Sockets.
 	Sockets *os.File
 	// Outside is the file that the function Outside gave the keeper's parent.
