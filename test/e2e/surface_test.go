@@ -23,18 +23,22 @@ func TestSurfaceRefusals(t *testing.T) {
 	s.await("--for=condition=Ready pod/refused")
 }
 
-// A harmless device: a pod's /dev/gadget0 is the host's /dev/zero.
+// A harmless device: a pod's /dev/gadget0 is the host's /dev/zero. The hook reads
+// its input, since crun 1.8 fails a container whose hook has closed it.
 const gadgetSpec = `cdiVersion: 0.6.0
 kind: example.com/gadget
 containerEdits:
   env: [GADGET_DRIVER=1]
   mounts: [{hostPath: HOME/driver.txt, containerPath: /opt/driver.txt, options: [ro, bind]}]
-  hooks: [{hookName: createContainer, path: /usr/bin/true}]
+  hooks: [{hookName: createContainer, path: /usr/bin/dd, args: [dd, of=/dev/null, status=none]}]
 devices:
 - {name: one, containerEdits: {deviceNodes: [{path: /dev/gadget0, hostPath: /dev/zero}]}}
+- {name: twin, containerEdits: {deviceNodes: [{path: /dev/gadget0, hostPath: /dev/zero}]}}
 - {name: unlisted, containerEdits: {deviceNodes: [{path: /dev/gadget1, hostPath: /dev/full}]}}
 - {name: closed, containerEdits: {deviceNodes: [{path: /dev/gadget2, hostPath: /run/closed}]}}
 `
+
+const gadgetPod = "containers: [{name: main, image: registry.test/toolbox:1, resources: {limits: {example.com/gadget: 1}}}]"
 
 var bindfs = images.Image{
 	Name: "bindfs:1", Config: images.Toolbox.Config,
@@ -52,7 +56,7 @@ func TestSurface(t *testing.T) {
 	s := newCluster(t, clusterSpec{
 		config: `mounts: [{host: profiles, node: /var/lib/kubelet/seccomp, readOnly: true}]
 kubelet: {config: {allowedUnsafeSysctls: [net.core.somaxconn, kernel.msgmax]}}
-cdi: {specDirs: [cdi], devices: [example.com/gadget=one]}
+cdi: {specDirs: [cdi], devices: [example.com/gadget=one, example.com/gadget=twin]}
 `,
 		prepare: func(s terminal) {
 			check(s.t, s.Host.OfferFUSE(s.t.Context()))
@@ -70,7 +74,7 @@ cdi: {specDirs: [cdi], devices: [example.com/gadget=one]}
 - {name: open, image: registry.test/toolbox:1}
 - {name: default, image: registry.test/toolbox:1, securityContext: {seccompProfile: {type: RuntimeDefault}}}
 - {name: local, image: registry.test/toolbox:1, securityContext: {seccompProfile: {type: Localhost, localhostProfile: no-mkdir.json}}}`)
-		s.createPod("gadget", "containers: [{name: main, image: registry.test/toolbox:1, resources: {limits: {example.com/gadget: 1}}}]")
+		s.createPod("gadget", gadgetPod)
 		s.await("--for=condition=Ready pod/confined pod/gadget")
 
 		s.run("kubectl exec confined -c open -- unshare -U mkdir /tmp/new")
@@ -111,12 +115,16 @@ volumes: [{name: shared, hostPath: {path: /mnt/fuse, type: DirectoryOrCreate}}]`
 		s.eventually("kubectl exec reader -- sh -c 'cat /shared/fs/file; grep /shared/fs /proc/mounts'", "served", " fuse")
 	})
 
-	s.run(`kubectl delete pods --all --grace-period 1
+	// One device stays with its pod, and the other's pod is gone when the node stops.
+	s.startPodSpec("holder", gadgetPod)
+	s.run(`kubectl delete pods -l run!=holder --grace-period 1
 		kelp down
 		printf 'runtime: crun\nsysctls: {dropUnsupported: true}\n' >>kelp.yaml`)
 	s.run(upCommand + " --config kelp.yaml")
 	s.step("the same with crun", func(s terminal) {
 		pods(s)
+		s.await("--for=condition=Ready pod/holder")
+		s.run("kubectl exec holder -- test -c /dev/gadget0")
 		// Each runtime keeps its state in a file of its own name.
 		s.equals("kelp shell -- sh -c 'ls /run/containerd/runc/k8s.io/*' | grep -xE 'status|state.json' | sort -u", "status")
 	})

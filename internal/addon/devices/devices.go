@@ -10,34 +10,39 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
 	"kelp/internal/layout"
 )
 
-// Run offers the devices, each named VENDOR/CLASS=NAME, until ctx ends. The
-// kubelet is in this process, so it cannot restart and forget them.
-func Run(ctx context.Context, names []string) error {
-	kinds := map[string][]*api.Device{}
+// Kinds holds devices by their VENDOR/CLASS.
+type Kinds map[string][]*api.Device
+
+// Group sorts devices, each named VENDOR/CLASS=NAME, into their kinds.
+func Group(names []string) Kinds {
+	kinds := Kinds{}
 	for _, name := range names {
 		kind, id, _ := strings.Cut(name, "=")
 		kinds[kind] = append(kinds[kind], &api.Device{ID: id, Health: api.Healthy})
 	}
-	plugins, ctx := errgroup.WithContext(ctx)
+	return kinds
+}
+
+// Offer registers the devices with a kubelet that listens, and serves them until
+// ctx ends. The kubelet is in this process, so it cannot restart and forget them.
+func (k Kinds) Offer(ctx context.Context) error {
 	count := 0
-	for kind, devices := range kinds {
+	for kind, devices := range k {
 		count++
 		socket := fmt.Sprintf("%s/devices-%d.sock", layout.Run, count)
-		plugins.Go(func() error { return (&plugin{kind: kind, devices: devices}).serve(ctx, socket) })
+		if err := (&plugin{kind: kind, devices: devices}).serve(ctx, socket); err != nil {
+			return fmt.Errorf("cdi.devices: offer %s to the kubelet: %w", kind, err)
+		}
 	}
-	<-ctx.Done()
-	return plugins.Wait()
+	return nil
 }
 
 type plugin struct {
@@ -55,13 +60,9 @@ func (p *plugin) serve(ctx context.Context, socket string) error {
 	}
 	server := grpc.NewServer()
 	api.RegisterDevicePluginServer(server, p)
-	defer server.Stop()
+	context.AfterFunc(ctx, server.Stop)
 	go server.Serve(listener) //nolint:errcheck // It ends with Stop.
-	if err := p.register(ctx, socket); err != nil && ctx.Err() == nil {
-		return fmt.Errorf("cdi.devices: offer %s to the kubelet: %w", p.kind, err)
-	}
-	<-ctx.Done()
-	return nil
+	return p.register(ctx, socket)
 }
 
 func (p *plugin) register(ctx context.Context, socket string) error {
@@ -69,14 +70,12 @@ func (p *plugin) register(ctx context.Context, socket string) error {
 	if err != nil {
 		return err
 	}
-	retry := grpc.ConnectParams{Backoff: backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.5, MaxDelay: time.Second}, MinConnectTimeout: time.Minute}
-	conn, err := grpc.NewClient("unix://"+api.KubeletSocket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithConnectParams(retry))
+	conn, err := grpc.NewClient("unix://"+api.KubeletSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	_, err = api.NewRegistrationClient(conn).Register(ctx,
-		&api.RegisterRequest{Version: api.Version, Endpoint: endpoint, ResourceName: p.kind}, grpc.WaitForReady(true))
+	_, err = api.NewRegistrationClient(conn).Register(ctx, &api.RegisterRequest{Version: api.Version, Endpoint: endpoint, ResourceName: p.kind})
 	return err
 }
 

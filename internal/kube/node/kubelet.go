@@ -119,6 +119,7 @@ func newKubelet(ctx context.Context, n *plan.Node) (run func(context.Context) er
 	if len(n.Cgroups) == 0 {
 		allowResize(deps)
 	}
+	offerDevices(deps, n.Config.CDI.Devices)
 	gates.AddMetrics()
 	return func(ctx context.Context) error { return app.Run(ctx, s, deps, gates) }, nil
 }

@@ -14,7 +14,6 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/record"
 
-	"kelp/internal/addon/devices"
 	"kelp/internal/addon/dns"
 	"kelp/internal/addon/storage"
 	"kelp/internal/kube/client"
@@ -65,7 +64,6 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	parts.Go("kubelet", kubelet)
 	parts.Go("DNS", resolver)
 	parts.Go("storage", func(ctx context.Context) error { return volumes.Run(ctx, factory) })
-	parts.Go("devices", func(ctx context.Context) error { return devices.Run(ctx, n.Config.CDI.Devices) })
 	parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
 	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
 	parts.Go("kube-proxy", func(ctx context.Context) error {
