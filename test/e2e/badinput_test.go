@@ -92,13 +92,15 @@ func TestTroubledStart(t *testing.T) {
 		s.fails(upCommand+" --config flag.yaml", "no-such-flag")
 		untouched(s)
 	})
+	// However fast the machine, this start never ends.
+	s.write("stuck.yaml", "apiVersion: kelp/v1\nkubelet: {config: {registerNode: false}}\n")
 	s.step("timeout", func(s terminal) {
-		s.fails("kelp up --config port.yaml --timeout 300ms", "300ms")
+		s.fails("kelp up --config stuck.yaml --timeout 300ms", "300ms")
 		untouched(s)
 	})
 	for _, moment := range []string{"internal-keeper", "control-plane"} {
 		s.step("Ctrl-C once "+moment+" runs", func(s terminal) {
-			up := s.start("exec " + upCommand + " --config port.yaml")
+			up := s.start("exec " + upCommand + " --config stuck.yaml")
 			waitFor(s.t, func() error {
 				if s.count(moment) == 0 {
 					return errors.New("it has not started:\n" + up.output())
@@ -135,7 +137,8 @@ func TestTroubledStart(t *testing.T) {
 	s.step("in the foreground on a terminal, with a kubeconfig of its own", func(s terminal) {
 		before := s.run("cat .kube/config")
 		up, press := s.startOnTerminal("exec " + upCommand + " --foreground --kubeconfig own.yaml")
-		s.eventually("kubectl --kubeconfig own.yaml get nodes", " Ready")
+		up.await("is up in")
+		s.prints("kubectl --kubeconfig own.yaml get nodes", " Ready")
 		up.await("\x1b[")
 		s.equals("stat -c %a own.yaml", "600")
 		s.equals("cat .kube/config", before)

@@ -117,26 +117,6 @@ func (c *lazyCluster) join(t *testing.T) terminal {
 	return s
 }
 
-func (s terminal) reportOnFailure() {
-	s.t.Cleanup(func() {
-		if s.t.Failed() {
-			s.report()
-		}
-	})
-}
-
-// report logs what one would look at first after a failure.
-func (s terminal) report() {
-	s.t.Log(s.try(`set +e; exec 2>&1
-		timeout 30 kelp status
-		kubectl --request-timeout 20s get pods -o wide
-		kubectl --request-timeout 20s get events --sort-by .lastTimestamp | tail -n 25
-		for component in keeper agent init containerd control-plane node; do
-			echo "--- kelp logs $component"
-			timeout 30 kelp logs $component --tail 15 | cut -c -400
-		done`).stdout)
-}
-
 // apply creates or updates the objects of a manifest.
 func (s terminal) apply(manifest string) {
 	s.t.Helper()

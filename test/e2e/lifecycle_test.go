@@ -142,7 +142,8 @@ func TestLifecycle(t *testing.T) {
 	s.step("every process is killed", func(s terminal) {
 		s.run(psql + `"insert into words values ('second')"`)
 		s.killEverything()
-		s.equals("kelp list -o json | jq -r '.[].state'", "stopped")
+		// The keeper's last thread may still hold the lock.
+		s.eventually("kelp list -o json | jq -r '.[].state'", "stopped")
 		s.run(upCommand)
 		allIsBack(s, "first second")
 	})

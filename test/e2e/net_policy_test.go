@@ -64,9 +64,11 @@ func TestNetPolicyEgress(t *testing.T) {
 	host, dns := s.netLookup("client", "a", "host.kelp.internal"), s.netAddrs("-n kube-system service kube-dns", ".spec.clusterIP")[0]
 
 	s.step("a pod is closed in from its first packet", func(s terminal) {
-		script := fmt.Sprintf("nc -w 1 %s 7008 </dev/null || echo blocked", far.IPv4)
 		s.netPolicy("closed", "podSelector: {matchExpressions: [{key: run, operator: In, values: [early, client]}]}, policyTypes: [Egress]")
 		for name, want := range map[string]string{"early": "blocked", "free": far.Name} {
+			// Only the pod that must get no answer may be quick to give up.
+			seconds := map[string]int{"early": 1, "free": 120}[name]
+			script := fmt.Sprintf("nc -w %d %s 7008 </dev/null || echo blocked", seconds, far.IPv4)
 			s.run(`kubectl run "$1" --image registry.test/server:1 --restart Never --command -- sh -c "$2"`, name, script)
 			s.eventually("kubectl logs "+name, want)
 		}

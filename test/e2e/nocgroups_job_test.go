@@ -41,6 +41,7 @@ spec:
 		s.eventually("kubectl top node", "kelp")
 	})
 	s.step("it keeps no namespace from being deleted", func(s terminal) {
-		s.run("kubectl api-resources; kubectl create namespace brief; kubectl delete namespace brief --timeout " + patience.String())
+		s.eventually("kubectl api-resources")
+		s.run("kubectl create namespace brief; kubectl delete namespace brief --timeout " + patience.String())
 	})
 }

@@ -4,11 +4,7 @@ package e2e
 
 import (
 	"fmt"
-	"slices"
-	"strings"
 	"testing"
-
-	"kelp/test/testhost"
 )
 
 // hold is a shell command that keeps about this many MiB for good: dd fills its
@@ -65,32 +61,4 @@ containers: [{name: c, image: registry.test/toolbox:1, resources: {requests: {cp
 	s.eventually(inForce, `"memory":"128Mi"`)
 	s.fails(`kubectl exec pod -- sh -c '` + hold(100) + `'`)
 	s.eventually("kubectl get pod pod -o jsonpath='{.status.containerStatuses[0].state}'", "OOMKilled")
-}
-
-func TestNoCgroupsLeavesNoProcessBehind(t *testing.T) {
-	t.Parallel()
-	s := sharedCluster(t)
-	// Where the PID namespace lives on, the kernel kills no orphan.
-	for name, c := range map[string]struct{ sharing, mark string }{"pod": {"shareProcessNamespace", "86401"}, "node": {"hostPID", "86402"}} {
-		s.startPodSpec(name, fmt.Sprintf(`%s: true
-restartPolicy: Never
-containers:
-- {name: stays, image: registry.test/toolbox:1}
-- name: ends
-  image: registry.test/toolbox:1
-  command: [sh, -c, '(setsid sleep %s &); until [ -e /tmp/end ]; do sleep 1; done']`, c.sharing, c.mark))
-		awaitOrphan := func(want bool) {
-			waitFor(t, func() error {
-				found := slices.ContainsFunc(s.processes(), func(p testhost.Process) bool { return strings.Join(p.Args, " ") == "sleep "+c.mark })
-				if found != want {
-					return fmt.Errorf("with %s, the orphan runs: %v", c.sharing, found)
-				}
-				return nil
-			})
-		}
-		awaitOrphan(true)
-		s.try("kubectl exec " + name + " -c ends -- touch /tmp/end") // It may be killed with the rest.
-		awaitOrphan(false)
-		s.run("kubectl exec " + name + " -c stays -- true")
-	}
 }

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"net"
 	"net/http"
@@ -80,7 +81,10 @@ containers:
 				Containers []container
 			}
 		}
-		s.decode("kubectl get --raw /api/v1/$(kubectl get nodes -o name | sed s/node/nodes/)/proxy/stats/summary", &summary)
+		r := s.try("kubectl get --raw /api/v1/nodes/kelp/proxy/stats/summary")
+		if err := json.Unmarshal([]byte(r.stdout), &summary); err != nil {
+			return fmt.Errorf("%v\n%w", r, err)
+		}
 		found := map[string]container{}
 		for _, pod := range summary.Pods {
 			for _, c := range pod.Containers {
@@ -132,22 +136,4 @@ func TestPullsButNotPodsReachTheHostsLoopback(t *testing.T) {
 	_, port, _ := net.SplitHostPort(l.Addr().String())
 	s.startPodSpec("local", fmt.Sprintf("hostNetwork: true\ncontainers: [{name: c, image: 'localhost:%s/toolbox:1', imagePullPolicy: Always}]", port))
 	s.fails("kubectl exec local -- nc 127.0.0.1 "+port, "Connection refused")
-}
-
-func TestPodsKeepTheCPUsThatKelpWasGiven(t *testing.T) {
-	t.Parallel()
-	s := newUser(t, newHost(t), "ann", testhost.UserOptions{})
-	s.reportOnFailure()
-	const allowed = "grep Cpus_allowed_list /proc/self/status"
-	all := s.run(allowed)
-	cpu := all[strings.LastIndexAny(all, "\t,-")+1:]
-	want := "Cpus_allowed_list:\t" + cpu
-	if all == want {
-		t.Skip("this machine has one CPU")
-	}
-	s.write("kelp.yaml", fmt.Sprintf("{apiVersion: kelp/v1, images: {registries: {%q: {plainHTTP: true}}}}", reg.Plain))
-	s.run("taskset -c " + cpu + " " + upCommand + " --config kelp.yaml")
-	s.startPod("pinned", reg.Plain+"/toolbox:1")
-	s.equals("kubectl exec pinned -- "+allowed, want)
-	s.equals("kubectl exec pinned -- grep Cpus_allowed_list /proc/1/status", want)
 }

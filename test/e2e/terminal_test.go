@@ -69,7 +69,7 @@ func newUser(t *testing.T, h *testhost.Host, name string, opts testhost.UserOpti
 func check(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
-		t.Fatal(err)
+		fatalf(t, "%v", err)
 	}
 }
 
@@ -126,8 +126,9 @@ func (s terminal) try(script string, args ...string) result {
 		r.script += fmt.Sprintf("  # with %.200q", args)
 	}
 	if _, exited := errors.AsType[*exec.ExitError](err); ctx.Err() != nil || err != nil && !exited {
-		s.t.Fatalf("%v\ndid not finish: %v", r, errors.Join(ctx.Err(), err))
+		fatalf(s.t, "%v\ndid not finish: %v", r, errors.Join(ctx.Err(), err))
 	}
+	remember(s.t, r.String())
 	return r
 }
 
@@ -136,7 +137,7 @@ func (s terminal) run(script string, args ...string) string {
 	s.t.Helper()
 	r := s.try(script, args...)
 	if r.code != 0 {
-		s.t.Fatal(r)
+		fatalf(s.t, "%v", r)
 	}
 	return strings.TrimSpace(r.stdout)
 }
@@ -145,7 +146,7 @@ func (s terminal) run(script string, args ...string) string {
 func (s terminal) equals(script, want string) {
 	s.t.Helper()
 	if got := s.run(script); got != want {
-		s.t.Fatalf("$ %s\n%s\nwant:\n%s", script, got, want)
+		fatalf(s.t, "$ %s\n%s\nwant:\n%s", script, got, want)
 	}
 }
 
@@ -153,7 +154,7 @@ func (s terminal) equals(script, want string) {
 func (s terminal) prints(script string, want ...string) {
 	s.t.Helper()
 	if got := s.run(script); !containsAll(got, want) {
-		s.t.Fatalf("$ %s\n%s\nwant output with %q", script, got, want)
+		fatalf(s.t, "$ %s\n%s\nwant output with %q", script, got, want)
 	}
 }
 
@@ -162,7 +163,7 @@ func (s terminal) fails(script string, want ...string) result {
 	s.t.Helper()
 	r := s.try(script)
 	if r.code == 0 || !containsAll(r.stderr, want) {
-		s.t.Fatalf("%v\nwant a failure with %q", r, want)
+		fatalf(s.t, "%v\nwant a failure with %q", r, want)
 	}
 	return r
 }
@@ -185,7 +186,7 @@ func (s terminal) decode(script string, into any) {
 	s.t.Helper()
 	out := s.run(script)
 	if err := json.Unmarshal([]byte(out), into); err != nil {
-		s.t.Fatalf("$ %s\n%s\n%v", script, out, err)
+		fatalf(s.t, "$ %s\n%s\n%v", script, out, err)
 	}
 }
 
@@ -255,7 +256,7 @@ func waitFor(t *testing.T, condition func() error) {
 			return
 		}
 		if time.Now().After(deadline) {
-			t.Fatalf("after %v: %v", patience, err)
+			fatalf(t, "after %v: %v", patience, err)
 		}
 		time.Sleep(pause)
 	}

@@ -36,7 +36,7 @@ func (h *Host) ProcDir(pid int) string { return fmt.Sprintf("%s/%d", h.proc(), p
 
 func (h *Host) proc() string { return fmt.Sprintf("/proc/%d/root/proc", h.init.pid) }
 
-// Processes lists the host's processes, but for its PID 1 and zombies.
+// Processes lists the host's processes, but for its PID 1 and those that have exited.
 func (h *Host) Processes() ([]Process, error) {
 	entries, err := os.ReadDir(h.proc())
 	if err != nil {
@@ -82,8 +82,9 @@ func (h *Host) process(pid int) (Process, error) {
 	}
 	for line := range strings.Lines(files["status"]) {
 		switch key, value, _ := strings.Cut(line, ":\t"); key {
-		case "State":
-			if value[0] == 'Z' || value[0] == 'X' {
+		case "FDSize":
+			// A process lets go of its files, and so of its locks, before it is a zombie.
+			if value == "0\n" {
 				return p, syscall.ESRCH
 			}
 		case "PPid":
