@@ -15,6 +15,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/opencontainers/go-digest"
 )
 
 // Layer is the recipe for one layer. Its parts are laid down in this order.
@@ -38,6 +40,21 @@ type File struct {
 	Mode int64
 	// Owner is the user and group ID.
 	Owner int
+	// Sum identifies the content of a file that Copy made.
+	Sum digest.Digest `json:",omitempty"`
+
+	source string
+}
+
+// Copy is a File with the content of one of the machine's, which may be large.
+func Copy(source, path string, mode int64) (File, error) {
+	f, err := os.Open(source)
+	if err != nil {
+		return File{}, err
+	}
+	defer f.Close()
+	sum, err := digest.FromReader(f)
+	return File{Path: path, Mode: mode, Sum: sum, source: source}, err
 }
 
 // build returns a folder with the compressed layer in the file "blob".
@@ -84,6 +101,13 @@ func (w *layerWriter) write(ctx context.Context, l Layer) error {
 		files = append(files, File{Path: name, Content: string(program), Mode: 0o755})
 	}
 	for _, f := range append(files, l.Files...) {
+		if f.source != "" {
+			content, err := os.ReadFile(f.source)
+			if err != nil {
+				return err
+			}
+			f.Content = string(content)
+		}
 		if err := w.add(f.header(), strings.NewReader(f.Content)); err != nil {
 			return err
 		}
