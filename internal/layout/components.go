@@ -22,12 +22,22 @@ const (
 	Kubelet           Identity = "kubelet"
 	KubeletServer     Identity = "kubelet-server"
 	KubeProxy         Identity = "kube-proxy"
+	EtcdPeer          Identity = "etcd-peer"
 	// NodeAddons is what kelp's own controllers in the node process act as.
 	NodeAddons Identity = "node-addons"
 )
 
-// NodeAddonsGroup is the group of NodeAddons.
-const NodeAddonsGroup = "kelp:nodes"
+// The groups of NodeAddons, on a control-plane node and on a worker.
+const (
+	NodeAddonsGroup   = "kelp:nodes"
+	WorkerAddonsGroup = "kelp:workers"
+)
+
+// The user names of Kubelet and NodeAddons, before the node's name.
+const (
+	KubeletUser    = "system:node:"
+	NodeAddonsUser = "kelp:node:"
+)
 
 // File is the path of the identity's PEM file.
 func (id Identity) File() string { return PKI + "/" + string(id) + ".pem" }
@@ -41,6 +51,8 @@ const (
 	CAKey             = PKI + "/ca.key"
 	FrontProxyCACert  = PKI + "/front-proxy-ca.crt"
 	FrontProxyCAKey   = PKI + "/front-proxy-ca.key"
+	EtcdCACert        = PKI + "/etcd-ca.crt"
+	EtcdCAKey         = PKI + "/etcd-ca.key"
 	ServiceAccountKey = PKI + "/service-account.key"
 	// EncryptionKey is 32 random bytes, in base64, that encrypt Secrets at rest.
 	EncryptionKey = PKI + "/encryption.key"

@@ -61,4 +61,6 @@ const (
 const (
 	APIPort     = 6443
 	KubeletPort = 10250
+	// EtcdPeerPort is open only where other hosts can join.
+	EtcdPeerPort = 2380
 )

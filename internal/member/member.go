@@ -31,8 +31,7 @@ type Member struct {
 	Name string `json:"name"`
 	// Index selects its address and its slice of the pod range.
 	Index int `json:"index"`
-	// Identity is the fingerprint of the key in the certificates with which it
-	// joined. The first node has none.
+	// Identity is the fingerprint of the key by which the control plane knows it.
 	Identity string `json:"identity,omitempty"`
 	// MeshKey is its public WireGuard key, and Endpoint its host's UDP address.
 	MeshKey  Key            `json:"meshKey"`

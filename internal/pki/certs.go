@@ -1,6 +1,8 @@
 package pki
 
 import (
+	"cmp"
+	"crypto"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -76,12 +78,18 @@ func (s store) authority(name, certPath, keyPath string) (pair, error) {
 	return ca, s.write(certPath, ca.certPEM())
 }
 
+// pair reads a certificate and its key, which may share a file.
+func (s store) pair(certPath, keyPath string) (pair, error) {
+	certText, certErr := s.read(certPath)
+	keyText, keyErr := s.read(keyPath)
+	cert, badCert := x509.ParseCertificate(findBlock(certText, certBlock))
+	key, badKey := x509.ParseECPrivateKey(findBlock(keyText, keyBlock))
+	return pair{cert, key}, cmp.Or(certErr, keyErr, badCert, badKey)
+}
+
 // leaf returns the pair in the file at path, replacing it if it will not do.
 func (s store) leaf(path string, template *x509.Certificate, issuer pair) (pair, error) {
-	text, _ := s.read(path)
-	cert, certErr := x509.ParseCertificate(findBlock(text, certBlock))
-	key, keyErr := x509.ParseECPrivateKey(findBlock(text, keyBlock))
-	if old := (pair{cert, key}); certErr == nil && keyErr == nil && s.serves(old, template, issuer.cert) {
+	if old, err := s.pair(path, path); err == nil && s.serves(old, template, issuer.cert) {
 		return old, nil
 	}
 	key, err := newKey()
@@ -108,13 +116,17 @@ func (s store) serves(p pair, template, issuer *x509.Certificate) bool {
 }
 
 func (s store) issue(template *x509.Certificate, key *ecdsa.PrivateKey, issuer pair, life time.Duration) (pair, error) {
-	template.NotBefore, template.NotAfter = s.now.Add(-backdate), s.now.Add(life)
-	der, err := x509.CreateCertificate(rand.Reader, template, issuer.cert, key.Public(), issuer.key)
-	if err != nil {
-		return pair{}, err
-	}
-	cert, err := x509.ParseCertificate(der)
+	cert, err := s.sign(template, key.Public(), issuer, life)
 	return pair{cert, key}, err
+}
+
+func (s store) sign(template *x509.Certificate, key crypto.PublicKey, issuer pair, life time.Duration) (*x509.Certificate, error) {
+	template.NotBefore, template.NotAfter = s.now.Add(-backdate), s.now.Add(life)
+	der, err := x509.CreateCertificate(rand.Reader, template, issuer.cert, key, issuer.key)
+	if err != nil {
+		return nil, err
+	}
+	return x509.ParseCertificate(der)
 }
 
 func newKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P256(), rand.Reader) }

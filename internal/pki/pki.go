@@ -8,6 +8,7 @@
 package pki
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -17,6 +18,7 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -24,6 +26,7 @@ import (
 
 	"kelp/internal/atomicfile"
 	"kelp/internal/layout"
+	"kelp/internal/net/addrs"
 	"kelp/internal/plan"
 	"kelp/internal/untrusted"
 )
@@ -39,14 +42,11 @@ type Credentials struct {
 // the folder that the node knows as layout.Var.
 func Ensure(data *os.Root, n *plan.Node, now time.Time) (Credentials, error) {
 	s := store{data, now}
-	if err := data.MkdirAll(relative(layout.Data), 0o755); err != nil {
-		return Credentials{}, err
-	}
-	if err := data.MkdirAll(relative(layout.PKI), 0o700); err != nil {
+	if err := s.makeFolder(); err != nil {
 		return Credentials{}, err
 	}
 	// Each file is synced, so they are written side by side.
-	var ca, frontProxyCA pair
+	var ca, frontProxyCA, etcdCA pair
 	var work errgroup.Group
 	work.Go(func() (err error) {
 		ca, err = s.authority("kelp-"+n.Cluster, layout.CACert, layout.CAKey)
@@ -56,6 +56,13 @@ func Ensure(data *os.Root, n *plan.Node, now time.Time) (Credentials, error) {
 		frontProxyCA, err = s.authority("kelp-front-proxy", layout.FrontProxyCACert, layout.FrontProxyCAKey)
 		return err
 	})
+	if n.Shared() {
+		// Whoever can have a certificate request approved must not reach etcd.
+		work.Go(func() (err error) {
+			etcdCA, err = s.authority("kelp-etcd", layout.EtcdCACert, layout.EtcdCAKey)
+			return err
+		})
+	}
 	work.Go(func() error { _, err := s.lastingKey(layout.ServiceAccountKey); return err })
 	work.Go(s.encryptionKey)
 	if err := work.Wait(); err != nil {
@@ -66,8 +73,11 @@ func Ensure(data *os.Root, n *plan.Node, now time.Time) (Credentials, error) {
 	for id, template := range templates(n) {
 		work.Go(func() error {
 			issuer := ca
-			if id == layout.FrontProxyClient {
+			switch id {
+			case layout.FrontProxyClient:
 				issuer = frontProxyCA
+			case layout.EtcdPeer:
+				issuer = etcdCA
 			}
 			leaf, err := s.leaf(id.File(), template, issuer)
 			if id == layout.Admin {
@@ -79,33 +89,71 @@ func Ensure(data *os.Root, n *plan.Node, now time.Time) (Credentials, error) {
 	if err := work.Wait(); err != nil {
 		return Credentials{}, err
 	}
-	return Credentials{CA: ca.certPEM(), Cert: admin.certPEM(), Key: keyPEM(admin.key)}, nil
+	return credentials(ca, admin), nil
+}
+
+// ReadAdmin returns the credentials that Ensure last returned.
+func ReadAdmin(data *os.Root) (Credentials, error) {
+	s := store{data: data}
+	ca, caErr := s.pair(layout.CACert, layout.CAKey)
+	admin, err := s.pair(layout.Admin.File(), layout.Admin.File())
+	if err := cmp.Or(caErr, err); err != nil {
+		return Credentials{}, fmt.Errorf("read the administrator's credentials: %w", err)
+	}
+	return credentials(ca, admin), nil
+}
+
+func credentials(ca, admin pair) Credentials {
+	return Credentials{CA: ca.certPEM(), Cert: admin.certPEM(), Key: keyPEM(admin.key)}
 }
 
 // FrontProxyUser is the name under which the API server calls aggregated APIs.
 const FrontProxyUser = "front-proxy-client"
 
+// templates are the certificates of a control-plane node.
 func templates(n *plan.Node) map[layout.Identity]*x509.Certificate {
 	const masters = "system:masters"
-	nodeNames := []string{n.Name}
+	own := nodeNames(n.Name, n.Addresses, n.Index)
 	apiNames := []string{"localhost", "127.0.0.1", "::1", "kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc." + layout.ClusterDomain}
 	for _, family := range n.Addresses.Families() {
-		nodeNames = append(nodeNames, family.Node(n.Index).String())
 		apiNames = append(apiNames, family.APIService().String())
 	}
-	apiNames = append(append(apiNames, nodeNames...), n.Config.APIServer.Names...)
-	return map[layout.Identity]*x509.Certificate{
-		layout.APIServer:         server("kube-apiserver", apiNames),
-		layout.KubeletServer:     server(n.Name, nodeNames),
-		layout.Admin:             client("kelp-admin", masters),
-		layout.KubeletClient:     client("kube-apiserver-kubelet-client", masters),
-		layout.FrontProxyClient:  client(FrontProxyUser),
-		layout.ControllerManager: client("system:kube-controller-manager"),
-		layout.Scheduler:         client("system:kube-scheduler"),
-		layout.KubeProxy:         client("system:kube-proxy"),
-		layout.Kubelet:           client("system:node:"+n.Name, "system:nodes"),
-		layout.NodeAddons:        client("kelp:node:"+n.Name, layout.NodeAddonsGroup),
+	apiNames = slices.Concat(apiNames, own, n.Config.APIServer.Names)
+
+	all := nodeTemplates(n.Name, n.Addresses, n.Index)
+	if n.Shared() {
+		apiNames = append(apiNames, n.Member.API.Addr().String())
+		peer := server("etcd", own)
+		peer.ExtKeyUsage = append(peer.ExtKeyUsage, x509.ExtKeyUsageClientAuth)
+		all[layout.EtcdPeer] = peer
 	}
+	all[layout.APIServer] = server("kube-apiserver", apiNames)
+	all[layout.Admin] = client("kelp-admin", masters)
+	all[layout.KubeletClient] = client("kube-apiserver-kubelet-client", masters)
+	all[layout.FrontProxyClient] = client(FrontProxyUser)
+	all[layout.ControllerManager] = client("system:kube-controller-manager")
+	all[layout.Scheduler] = client("system:kube-scheduler")
+	return all
+}
+
+// nodeTemplates are the certificates that every node has.
+func nodeTemplates(name string, addresses addrs.Plan, index int) map[layout.Identity]*x509.Certificate {
+	return map[layout.Identity]*x509.Certificate{
+		layout.KubeletServer: server(name, nodeNames(name, addresses, index)),
+		layout.Kubelet:       kubelet(name),
+		layout.KubeProxy:     client("system:kube-proxy"),
+		layout.NodeAddons:    client(layout.NodeAddonsUser+name, layout.NodeAddonsGroup),
+	}
+}
+
+func kubelet(name string) *x509.Certificate { return client(layout.KubeletUser+name, "system:nodes") }
+
+func nodeNames(name string, addresses addrs.Plan, index int) []string {
+	names := []string{name}
+	for _, family := range addresses.Families() {
+		names = append(names, family.Node(index).String())
+	}
+	return names
 }
 
 func client(user string, groups ...string) *x509.Certificate {
@@ -139,6 +187,13 @@ type store struct {
 }
 
 func relative(path string) string { return strings.TrimPrefix(path, layout.Var+"/") }
+
+func (s store) makeFolder() error {
+	if err := s.data.MkdirAll(relative(layout.Data), 0o755); err != nil {
+		return err
+	}
+	return s.data.MkdirAll(relative(layout.PKI), 0o700)
+}
 
 func (s store) read(path string) ([]byte, error) {
 	return untrusted.ReadFile(s.data, relative(path), maxFileSize)

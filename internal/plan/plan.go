@@ -68,6 +68,9 @@ type Allowance struct {
 // IP is the node's primary InternalIP.
 func (n *Node) IP() netip.Addr { return n.Addresses.IPv4.Node(n.Index) }
 
+// Shared reports whether the node can be reached from other hosts.
+func (n *Node) Shared() bool { return n.Member != nil && !n.Member.Endpoint.Addr().IsLoopback() }
+
 // SingleID reports whether the user's own ID is the only one in the node.
 func (n *Node) SingleID() bool { return n.UIDs == 1 }
 

@@ -24,6 +24,16 @@ func (p Plan) Families() []Family {
 	return []Family{p.IPv4}
 }
 
+// MaxNodes is how many nodes the ranges have room for.
+func (p Plan) MaxNodes() int {
+	room := func(bits int) int { return 1 << min(max(bits, 0), 16) }
+	most := room(16)
+	for _, f := range p.Families() {
+		most = min(most, room(f.SliceBits()-f.Pods.Bits()), room(f.Nodes.Addr().BitLen()-f.Nodes.Bits())-firstNode-1)
+	}
+	return most
+}
+
 // Family is the ranges of one IP version.
 type Family struct {
 	Pods     netip.Prefix `json:"pods"`
@@ -47,8 +57,10 @@ func (f Family) Client() netip.Addr { return nth(f.Nodes, 3) }
 // endpoint behind DNSService.
 func (f Family) DNS() netip.Addr { return nth(f.Nodes, 4) }
 
+const firstNode = 10
+
 // Node is the InternalIP of the node with this index, counted from 0.
-func (f Family) Node(index int) netip.Addr { return nth(f.Nodes, 10+index) }
+func (f Family) Node(index int) netip.Addr { return nth(f.Nodes, firstNode+index) }
 
 // APIService is the cluster IP of the kubernetes Service.
 func (f Family) APIService() netip.Addr { return nth(f.Services, 1) }

@@ -1,0 +1,104 @@
+package join
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"kelp/internal/pki"
+	"kelp/internal/untrusted"
+	"kelp/internal/version"
+)
+
+// Invitation is a token that its cluster has accepted.
+type Invitation struct{ api *client }
+
+// Present checks, and changes nothing, that the token lets this kelp join.
+func Present(ctx context.Context, t Token) (Invitation, error) {
+	const another = "get a new one with kelp token create"
+	if time.Now().After(t.Expires) {
+		return Invitation{}, fmt.Errorf("the token expired at %s; %s", t.Expires.Local().Format(time.DateTime+" MST"), another)
+	}
+	api := newClient(t.Servers, t.CA, nil)
+	api.bearer = t.Bearer
+	var server struct{ GitVersion string }
+	switch err := api.call(ctx, http.MethodGet, "/version", nil, &server); {
+	case refused(err, http.StatusUnauthorized):
+		return Invitation{}, fmt.Errorf("the cluster does not know the token %s: it is wrong, or was revoked; %s", t.ID(), another)
+	case errors.Is(err, ErrUnreachable):
+		return Invitation{}, fmt.Errorf("%w; check that it is up, and that no firewall blocks that TCP port", err)
+	case err != nil:
+		return Invitation{}, err
+	}
+	return Invitation{api}, CheckSkew(untrusted.Text(server.GitVersion), version.Kubernetes, t.ControlPlane)
+}
+
+// CheckSkew applies upstream's rules to the versions of a cluster and of a node:
+// a worker may be up to three minor versions behind, and a control-plane node
+// joins at the cluster's own.
+func CheckSkew(cluster, node string, controlPlane bool) error {
+	minor := func(v string) (n int) {
+		if _, err := fmt.Sscanf(v, "v1.%d", &n); err != nil {
+			return -1
+		}
+		return n
+	}
+	oldest, newest := minor(cluster)-3, minor(cluster)
+	wanted := fmt.Sprintf("v1.%d to v1.%d", oldest, newest)
+	if controlPlane {
+		oldest, wanted = newest, fmt.Sprintf("v1.%d", newest)
+	}
+	if newest < 0 {
+		return fmt.Errorf("version mismatch: the cluster calls its version %q, which is none of Kubernetes 1", cluster)
+	} else if own := minor(node); own < oldest || own > newest {
+		return fmt.Errorf("version mismatch: the cluster runs Kubernetes %s, and this kelp has %s; use a kelp with %s", cluster, node, wanted)
+	}
+	return nil
+}
+
+const requestsPath = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
+
+type certificateRequest struct {
+	Metadata metadata `json:"metadata"`
+	Spec     struct {
+		Request    []byte   `json:"request"`
+		SignerName string   `json:"signerName"`
+		Usages     []string `json:"usages"`
+	} `json:"spec"`
+	Status struct {
+		Conditions  []struct{ Type, Message string }
+		Certificate []byte
+	} `json:"status,omitzero"`
+}
+
+// Enrol makes the node a member, and returns its kubelet's first certificate as
+// PEM. It may be repeated with the same key.
+func (i Invitation) Enrol(ctx context.Context, name string, key *ecdsa.PrivateKey, a Application) ([]byte, error) {
+	application, _ := json.Marshal(a)
+	r := certificateRequest{Metadata: metadata{GenerateName: "kelp-" + name + "-", Annotations: map[string]string{ApplicationAnnotation: string(application)}}}
+	r.Spec.SignerName, r.Spec.Usages = "kubernetes.io/kube-apiserver-client-kubelet", []string{"digital signature", "client auth"}
+	var err error
+	if r.Spec.Request, err = pki.KubeletRequest(name, key); err != nil {
+		return nil, err
+	}
+	if err := i.api.call(ctx, http.MethodPost, requestsPath, r, &r); err != nil {
+		return nil, fmt.Errorf("ask to join: %w", err)
+	}
+	err = until(ctx, func() (bool, error) {
+		err := i.api.call(ctx, http.MethodGet, requestsPath+"/"+r.Metadata.Name, nil, &r)
+		for _, c := range r.Status.Conditions {
+			if c.Type != "Approved" {
+				return false, fmt.Errorf("the cluster refuses this node: %s", untrusted.Text(c.Message))
+			}
+		}
+		return len(r.Status.Certificate) > 0, err
+	})
+	if err != nil && ctx.Err() != nil {
+		err = fmt.Errorf("%w while waiting for the cluster to approve the certificate request %s", err, untrusted.Text(r.Metadata.Name))
+	}
+	return r.Status.Certificate, err
+}
