@@ -108,7 +108,7 @@ func newAPIServer(n *plan.Node) (run func(context.Context) error, err error) {
 	}, nil
 }
 
-// serveAPI is upstream's Run, with the metrics API added before it starts.
+// serveAPI is upstream's Run, with the metrics API added, and less to wait for.
 func serveAPI(ctx context.Context, o options.CompletedOptions) (err error) {
 	if o.InformerName, err = cache.NewInformerName("kube-apiserver"); err != nil {
 		return err
@@ -117,6 +117,9 @@ func serveAPI(ctx context.Context, o options.CompletedOptions) (err error) {
 	if err != nil {
 		return err
 	}
+	generic := config.KubeAPIs.ControlPlane.Generic
+	generic.SkipOpenAPIInstallation = true
+	addHooks := displaceHooks(generic)
 	completed, err := config.Complete()
 	if err != nil {
 		return err
@@ -131,6 +134,9 @@ func serveAPI(ctx context.Context, o options.CompletedOptions) (err error) {
 	}
 	if err := metrics.Install(builtIn, config.KubeAPIs.ControlPlane.VersionedInformers); err != nil {
 		return fmt.Errorf("add the metrics API: %w", err)
+	}
+	if err := errors.Join(addHooks(aggregator.GenericAPIServer), serveOpenAPIOnDemand(builtIn, generic)); err != nil {
+		return err
 	}
 	prepared, err := aggregator.PrepareRun()
 	if err != nil {

@@ -1,0 +1,57 @@
+package controlplane
+
+import (
+	"encoding/json"
+	"net/http"
+	"sync"
+
+	"github.com/emicklei/go-restful/v3"
+	"k8s.io/apiserver/pkg/server"
+	"k8s.io/apiserver/pkg/server/mux"
+	"k8s.io/apiserver/pkg/server/routes"
+	"k8s.io/kube-openapi/pkg/handler3"
+)
+
+// serveOpenAPIOnDemand has upstream build each of the built-in APIs' OpenAPI
+// documents when it is first asked for. By itself it builds them all before it
+// serves, and keeps them. The server must have SkipOpenAPIInstallation, and all
+// its APIs.
+func serveOpenAPIOnDemand(s *server.GenericAPIServer, c *server.Config) error {
+	const v3 = "/openapi/v3"
+	paths, apis := s.Handler.NonGoRestfulMux, s.Handler.GoRestfulContainer
+	v2Config, v3Config := *c.OpenAPIConfig, *c.OpenAPIV3Config
+	// A build writes to its definitions, so each must make its own.
+	v3Config.Definitions = nil
+
+	paths.Handle("/openapi/v2", onDemand(func(m *mux.PathRecorderMux) {
+		routes.OpenAPI{Config: new(v2Config)}.InstallV2(apis, m)
+	}))
+	index := handler3.OpenAPIV3Discovery{Paths: map[string]handler3.OpenAPIV3DiscoveryGroupVersion{}}
+	for _, api := range apis.RegisteredWebServices() {
+		// With no hash in the address, a client checks its copy by the ETag.
+		path := v3 + api.RootPath()
+		index.Paths[api.RootPath()[1:]] = handler3.OpenAPIV3DiscoveryGroupVersion{ServerRelativeURL: path}
+		paths.UnlistedHandle(path, onDemand(func(m *mux.PathRecorderMux) {
+			routes.OpenAPI{V3Config: new(v3Config)}.InstallV3(restful.NewContainer().Add(api), m)
+		}))
+	}
+	data, err := json.Marshal(index)
+	if err != nil {
+		return err
+	}
+	paths.HandleFunc(v3, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = w.Write(data)
+	})
+	return nil
+}
+
+// onDemand serves what install adds to a mux, calling it at the first request.
+func onDemand(install func(*mux.PathRecorderMux)) http.Handler {
+	installed := sync.OnceValue(func() http.Handler {
+		m := mux.NewPathRecorderMux("openapi")
+		install(m)
+		return m
+	})
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { installed().ServeHTTP(w, r) })
+}
