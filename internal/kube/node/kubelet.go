@@ -120,6 +120,7 @@ func newKubelet(ctx context.Context, n *plan.Node) (run func(context.Context) er
 		allowResize(deps)
 	}
 	offerDevices(deps, n.Config.CDI.Devices)
+	watchPodsPromptly(ctx, s, deps)
 	gates.AddMetrics()
 	return func(ctx context.Context) error { return app.Run(ctx, s, deps, gates) }, nil
 }

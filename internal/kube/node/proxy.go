@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/pflag"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -31,6 +32,8 @@ func proxyConfig(n *plan.Node) *proxyv1alpha1.KubeProxyConfiguration {
 		HostnameOverride: n.Name,
 		ClusterCIDR:      strings.Join(pods, ","),
 		ClientConnection: componentbase.ClientConnectionConfiguration{Kubeconfig: layout.Kubeconfig(layout.KubeProxy)},
+		// By default a new Service can wait a second for its rules, and another for its endpoints'.
+		NFTables: proxyv1alpha1.KubeProxyNFTablesConfiguration{MinSyncPeriod: metav1.Duration{Duration: 100 * time.Millisecond}},
 		// Zero tells it to leave these alone; only the host's root may set them.
 		OOMScoreAdj: new(int32(0)),
 		Conntrack: proxyv1alpha1.KubeProxyConntrackConfiguration{
