@@ -22,6 +22,7 @@ import (
 	"kelp/internal/plan"
 	"kelp/internal/ready"
 	"kelp/internal/supervise"
+	"kelp/internal/trim"
 )
 
 func main() {
@@ -46,6 +47,7 @@ func run(args []string) error {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 	defer stop()
+	go trim.Run(ctx)
 
 	switch args[0] {
 	case layout.ControlPlane:

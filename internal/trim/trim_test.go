@@ -1,0 +1,26 @@
+package trim
+
+import "testing"
+
+func TestTrimsWhenQuietAndWorthIt(t *testing.T) {
+	const mb = 1 << 20
+	var p policy
+	for _, look := range []struct {
+		why             string
+		allocated, live uint64
+		due             bool
+	}{
+		{"the start is busy", 10, 8, false},
+		{"the first quiet, however little garbage", 11, 8, true},
+		{"too little garbage", 14, 8, false},
+		{"busy again", 100, 40, false},
+		{"quiet again", 101, 40, true},
+		{"busy, with a heap that grows", 150, 400, false},
+		{"too little garbage for that heap", 151, 400, false},
+		{"enough for the heap that is left", 152, 40, true},
+	} {
+		if got := p.due(look.allocated*mb, look.live*mb); got != look.due {
+			t.Errorf("%s: due is %v", look.why, got)
+		}
+	}
+}
