@@ -45,19 +45,25 @@ func Images(ctx context.Context, c state.Cluster) ([]Image, error) {
 
 // ask runs a command of kelp-kube in the node, and decodes its JSON answer.
 func ask(ctx context.Context, c state.Cluster, command string, input io.Reader, answer any) error {
-	var stdout, stderr boundedBuffer
-	code, err := Exec(ctx, c, shell.Request{Args: []string{"kelp-kube", command}}, shell.Streams{Stdin: input, Stdout: &stdout, Stderr: &stderr})
-	if err != nil {
+	var stdout boundedBuffer
+	if err := runKube(ctx, c, command, input, &stdout); err != nil {
 		return err
 	}
-	if code != 0 {
-		message := strings.TrimSpace(untrusted.Text(stderr.buf.String()))
-		if _, fatal, ok := strings.Cut(message, supervise.FatalPrefix); ok {
-			return errors.New(fatal)
-		}
-		return fmt.Errorf("the node's command ended with status %d: %s", code, message)
-	}
 	return json.Unmarshal(stdout.buf.Bytes(), answer)
+}
+
+// runKube runs a command of kelp-kube in the node, and fails with its last words.
+func runKube(ctx context.Context, c state.Cluster, command string, input io.Reader, output io.Writer) error {
+	var stderr boundedBuffer
+	code, err := Exec(ctx, c, shell.Request{Args: []string{"kelp-kube", command}}, shell.Streams{Stdin: input, Stdout: output, Stderr: &stderr})
+	if err != nil || code == 0 {
+		return err
+	}
+	message := strings.TrimSpace(untrusted.Text(stderr.buf.String()))
+	if _, fatal, ok := strings.Cut(message, supervise.FatalPrefix); ok {
+		return errors.New(fatal)
+	}
+	return fmt.Errorf("the node's command ended with status %d: %s", code, message)
 }
 
 const maxAnswer = 16 << 20

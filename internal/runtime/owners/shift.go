@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -74,6 +73,11 @@ type change struct {
 
 const capabilityAttribute = "security.capability"
 
+// namesIDs reports whether an extended attribute can hold users or groups.
+func namesIDs(attribute string) bool {
+	return attribute == capabilityAttribute || attribute == "system.posix_acl_access" || attribute == "system.posix_acl_default"
+}
+
 // apply changes one file. The kernel clears a file's set-ID bits and
 // capabilities when its owner changes, so they are put back.
 func (c change) apply(f *file) error {
@@ -82,7 +86,7 @@ func (c change) apply(f *file) error {
 	if uid == f.stat.Uid && gid == f.stat.Gid {
 		return nil
 	}
-	attributes, err := f.attributes(capabilityAttribute, "system.posix_acl_access", "system.posix_acl_default")
+	attributes, err := f.attributes(namesIDs)
 	if err != nil {
 		return err
 	}
@@ -94,17 +98,24 @@ func (c change) apply(f *file) error {
 			return os.NewSyscallError("chmod", err)
 		}
 	}
+	c.inAttributes(attributes)
 	for name, value := range attributes {
-		if name == capabilityAttribute {
-			c.inCapability(value)
-		} else {
-			c.inACL(value)
-		}
 		if err := unix.Setxattr(f.procPath(), name, value, 0); err != nil {
 			return os.NewSyscallError("set "+name, err)
 		}
 	}
 	return nil
+}
+
+// inAttributes changes the users and groups that extended attributes name.
+func (c change) inAttributes(attributes map[string][]byte) {
+	for name, value := range attributes {
+		if name == capabilityAttribute {
+			c.inCapability(value)
+		} else if namesIDs(name) {
+			c.inACL(value)
+		}
+	}
 }
 
 // inCapability changes the root user that ends a version 3 capability. Version
@@ -134,7 +145,7 @@ func rewrite(field []byte, to func(uint32) (uint32, bool)) {
 }
 
 // attributes returns those of the wanted extended attributes that f has.
-func (f *file) attributes(wanted ...string) (map[string][]byte, error) {
+func (f *file) attributes(wanted func(name string) bool) (map[string][]byte, error) {
 	if kind := f.stat.Mode & unix.S_IFMT; kind != unix.S_IFREG && kind != unix.S_IFDIR {
 		return nil, nil
 	}
@@ -146,7 +157,7 @@ func (f *file) attributes(wanted ...string) (map[string][]byte, error) {
 	}
 	found := map[string][]byte{}
 	for name := range strings.SplitSeq(string(list), "\x00") {
-		if slices.Contains(wanted, name) {
+		if wanted(name) {
 			if found[name], err = sized(func(buf []byte) (int, error) { return unix.Getxattr(f.procPath(), name, buf) }); err != nil {
 				return nil, os.NewSyscallError("get "+name, err)
 			}

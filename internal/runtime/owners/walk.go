@@ -55,15 +55,15 @@ func (f *file) walk(path string, depth int, visit func(*file) error) error {
 		return fmt.Errorf("%.200s...: folders nest more than %d deep", path, maxDepth)
 	}
 	names, err := f.names()
-	if err != nil && !errors.Is(err, os.ErrNotExist) {
+	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	for _, name := range names {
-		child, err := open(f.fd, name, below)
-		if errors.Is(err, unix.EXDEV) || errors.Is(err, os.ErrNotExist) {
-			continue
-		} else if err != nil {
+		child, err := f.child(name)
+		if err != nil {
 			return fmt.Errorf("%s: %w", path, err)
+		} else if child == nil {
+			continue
 		}
 		err = child.walk(path+"/"+name, depth+1, visit)
 		child.close()
@@ -77,14 +77,27 @@ func (f *file) walk(path string, depth int, visit func(*file) error) error {
 	return nil
 }
 
-func (f *file) names() ([]string, error) {
+// child opens a file in f. It is nil for one that is gone, or is another mount.
+func (f *file) child(name string) (*file, error) {
+	child, err := open(f.fd, name, below)
+	if errors.Is(err, unix.EXDEV) || errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	}
+	return child, err
+}
+
+// names lists f, if it is a folder that still exists.
+func (f *file) names() (names []string, err error) {
 	if f.stat.Mode&unix.S_IFMT != unix.S_IFDIR {
 		return nil, nil
 	}
 	dir, err := os.Open(f.procPath())
-	if err != nil {
-		return nil, err
+	if err == nil {
+		defer dir.Close()
+		names, err = dir.Readdirnames(-1)
 	}
-	defer dir.Close()
-	return dir.Readdirnames(-1)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	}
+	return names, err
 }

@@ -54,7 +54,7 @@ func New(n *plan.Node) (*Manager, error) {
 	return &Manager{
 		node: n, ids: ids, pool: idpool.New(ids, n.Config.UserNamespaces), ledger: layout.IDs,
 		kernel: newKernel(n),
-		claims: &claims{records: layout.IDs + "/claims", users: layout.Run + "/claims"},
+		claims: &claims{records: claimRecords, users: layout.Run + "/claims"},
 	}, nil
 }
 
