@@ -27,24 +27,26 @@ type Component struct {
 
 // APIServer configures kube-apiserver.
 type APIServer struct {
-	// Port is the host port of the API. By default kelp picks a free one and
-	// keeps it.
+	// Port is the API's port on the host. By default kelp picks a free one from
+	// 20000 to 29999, and keeps it.
 	Port uint16 `json:"port,omitempty"`
 	// Names are more DNS names and addresses for the serving certificate.
 	Names []string `json:"names,omitempty"`
-	Flags Flags    `json:"flags,omitempty"`
+	// Flags are upstream's, named without dashes. They win over kelp's own, but
+	// enable-admission-plugins adds to NodeRestriction.
+	Flags Flags `json:"flags,omitempty"`
 }
 
 // Kubelet configures the kubelet.
 type Kubelet struct {
 	Flags Flags `json:"flags,omitempty"`
-	// Config is a drop-in: fields of upstream's KubeletConfiguration.
+	// Config holds fields of upstream's KubeletConfiguration, merged over kelp's.
 	Config map[string]any `json:"config,omitempty"`
 }
 
 // KubeProxy configures kube-proxy.
 type KubeProxy struct {
-	// Config is a drop-in: fields of upstream's KubeProxyConfiguration.
+	// Config holds fields of upstream's KubeProxyConfiguration, merged over kelp's.
 	Config map[string]any `json:"config,omitempty"`
 }
 

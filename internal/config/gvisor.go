@@ -21,15 +21,18 @@ type GVisor struct {
 // AnnotationPool is the IDs for sandboxes that ask for a user namespace with the
 // annotation dev.gvisor.spec.user-namespace. They are numbered as in the node.
 type AnnotationPool struct {
-	// Enabled is the operator's switch. Without it the annotation does nothing.
+	// Enabled lets the annotation count. Without it the pod runs with no user
+	// namespace, and its client gets a warning.
 	Enabled bool `json:"enabled,omitempty"`
-	// UIDBase and GIDBase are where the first slot starts. Without them, slots
-	// lie where the user's subordinate IDs have room.
+	// UIDBase is where the user IDs of the first slot start; slot N starts N times
+	// RangeSize later. By default, slots lie where your subordinate IDs have room.
 	UIDBase uint32 `json:"uidBase,omitempty"`
+	// GIDBase is the same for group IDs. Set both or neither.
 	GIDBase uint32 `json:"gidBase,omitempty"`
-	// RangeSize is the number of IDs in a slot.
+	// RangeSize is the number of IDs in a slot, from 128 to 2³⁰; the default is
+	// 65536.
 	RangeSize uint32 `json:"rangeSize,omitempty"`
-	// PoolSize is the most slots to use.
+	// PoolSize is the most slots to use, up to 65536; the default is 1000.
 	PoolSize uint32 `json:"poolSize,omitempty"`
 }
 

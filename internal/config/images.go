@@ -13,8 +13,8 @@ type Images struct {
 	// Registries holds settings by registry, named as in an image reference:
 	// docker.io, or registry.example:5000.
 	Registries map[string]Registry `json:"registries,omitempty"`
-	// HostCredentials lets pulls use the user's Docker or Podman logins. The
-	// node can then read them.
+	// HostCredentials lets pulls use your Docker or Podman logins. The node can then
+	// read them.
 	HostCredentials bool `json:"hostCredentials,omitempty"`
 }
 

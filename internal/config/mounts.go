@@ -10,12 +10,15 @@ import (
 
 // Mount shows a host folder or file in the node, for hostPath volumes.
 type Mount struct {
-	// Host is the path on the host. In a file, a relative path starts at the
-	// file's folder, and ~ is the user's home.
+	// Host is a folder or file on the host. A relative path starts at the config
+	// file's folder, and ~ is your home.
 	Host string `json:"host"`
-	// Node is the path in the node; the default is the host's path.
-	Node     string `json:"node,omitempty"`
-	ReadOnly bool   `json:"readOnly,omitempty"`
+	// Node is its path in the node; the default is the same path. The node's own
+	// folders, such as /etc, /proc and /var, cannot be covered.
+	Node string `json:"node,omitempty"`
+	// ReadOnly keeps everything in the node from writing to it: a privileged pod
+	// too, and a writable mount of a folder above it.
+	ReadOnly bool `json:"readOnly,omitempty"`
 }
 
 // ParseMount reads HOST[:NODE][:ro], the value of --mount.

@@ -15,7 +15,8 @@ type Network struct {
 	// DualStack gives pods and Services IPv6 addresses too. It cannot change
 	// once the cluster exists.
 	DualStack bool `json:"dualStack,omitempty"`
-	// IPv6 holds the IPv6 ranges.
+	// IPv6 holds the IPv6 ranges: by default a /56 for pods and two /112 of a random
+	// unique local /48.
 	IPv6 Ranges `json:"ipv6,omitzero"`
 
 	// PublishAddress is the host address on which Services and host ports
@@ -30,14 +31,14 @@ type Network struct {
 	// HostLoopbackPorts are the TCP and UDP ports on the host's loopback that
 	// pods may reach, as host.kelp.internal.
 	HostLoopbackPorts []uint16 `json:"hostLoopbackPorts,omitempty"`
-	// DenyEgress adds to the ranges that the cluster cannot reach, and
-	// AllowEgress makes exceptions. The longest match decides.
-	DenyEgress  []netip.Prefix `json:"denyEgress,omitempty"`
+	// DenyEgress adds to the ranges that the cluster cannot reach.
+	DenyEgress []netip.Prefix `json:"denyEgress,omitempty"`
+	// AllowEgress makes exceptions to those ranges. The longest match decides.
 	AllowEgress []netip.Prefix `json:"allowEgress,omitempty"`
 
 	// Driver carries the cluster's outgoing traffic. By default it is the
 	// built-in one, or the next best on a kernel that cannot run it.
-	Driver Driver `json:"driver,omitempty"`
+	Driver Driver `json:"driver,omitempty" enum:"builtin pasta slirp4netns lxc-user-nic"`
 	// Bridge is the host bridge of the lxc-user-nic driver; the default is lxcbr0.
 	Bridge string `json:"bridge,omitempty"`
 }
@@ -55,10 +56,12 @@ const (
 
 // PortMapping publishes at HostPort what the cluster publishes at Port.
 type PortMapping struct {
-	Port     uint16 `json:"port"`
+	// Port is the port that a Service or pod asks for.
+	Port uint16 `json:"port"`
+	// HostPort is the port that opens on the host in its place.
 	HostPort uint16 `json:"hostPort"`
-	// Protocol is TCP or UDP; the default is both.
-	Protocol string `json:"protocol,omitempty"`
+	// Protocol narrows the mapping; the default is both.
+	Protocol string `json:"protocol,omitempty" enum:"TCP UDP"`
 }
 
 func (m PortMapping) covers(protocol string) bool {

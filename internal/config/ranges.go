@@ -8,9 +8,14 @@ import (
 // Ranges are the address ranges of one IP version. For each that is left out,
 // kelp picks one clear of the host's routes.
 type Ranges struct {
-	PodCIDR     netip.Prefix `json:"podCIDR,omitzero"`
+	// PodCIDR holds the pods' addresses. For IPv4 it is a /8 to /24, by default
+	// 10.244.0.0/16; for IPv6 a /48 to /64.
+	PodCIDR netip.Prefix `json:"podCIDR,omitzero"`
+	// ServiceCIDR holds the cluster IPs. For IPv4 it is a /12 to /27, by default
+	// 10.96.0.0/16; for IPv6 a /108 to /123.
 	ServiceCIDR netip.Prefix `json:"serviceCIDR,omitzero"`
-	// NodeCIDR holds the nodes' virtual addresses.
+	// NodeCIDR holds the nodes' virtual addresses. For IPv4 it is a /8 to /27, by
+	// default 10.97.0.0/22; for IPv6 a /48 to /123.
 	NodeCIDR netip.Prefix `json:"nodeCIDR,omitzero"`
 }
 

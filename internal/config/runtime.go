@@ -16,9 +16,11 @@ const (
 // get. IDs are numbered as in the node, where the user's subordinate IDs
 // start at 1. A pod that already has a block keeps it when these change.
 type UserNamespaces struct {
-	// IDsPerPod is the size of a block.
+	// IDsPerPod is the size of a block, from 128 to 2³⁰; the default is 65536. A
+	// cluster in a pod needs a larger one.
 	IDsPerPod uint32 `json:"idsPerPod,omitempty"`
-	// FirstID is where the blocks start. The IDs below are left to other pods.
+	// FirstID is where the blocks start: by default 65536, or IDsPerPod if that is
+	// larger. The IDs below are left to other pods.
 	FirstID uint32 `json:"firstID,omitempty"`
 	// MaxBlocks is the most blocks to use. The default is all that fit.
 	MaxBlocks uint32 `json:"maxBlocks,omitempty"`

@@ -15,16 +15,18 @@ const (
 
 // Sysctls says what becomes of a pod's sysctl that cannot be set here.
 type Sysctls struct {
-	// DropUnsupported removes it from the pod, which otherwise does not start.
+	// DropUnsupported removes it from a new pod, with a warning to the client. One
+	// that could be set, but that the kubelet does not allow, still fails.
 	DropUnsupported bool `json:"dropUnsupported,omitempty"`
 }
 
 // CDI lends host devices to pods, by their Container Device Interface specs.
 type CDI struct {
-	// Devices are named VENDOR/CLASS=NAME. Each is one unit of the node's
-	// resource VENDOR/CLASS.
+	// Devices are up to 256, named VENDOR/CLASS=NAME as in their specs. Each is one
+	// unit of the node's resource VENDOR/CLASS; no device plugin is needed.
 	Devices []string `json:"devices,omitempty"`
-	// SpecDirs are the host's folders of specs, by default the standard two.
+	// SpecDirs are the host's folders of specs, by default /etc/cdi and
+	// /var/run/cdi.
 	SpecDirs []string `json:"specDirs,omitempty"`
 }
 
