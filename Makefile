@@ -16,15 +16,35 @@ KUBE_LDFLAGS := $(foreach package,k8s.io/component-base/version k8s.io/client-go
 	-X github.com/containerd/containerd/v2/version.Version=$(CONTAINERD)
 KELP_LDFLAGS = $(addprefix -X kelp/internal/version.,Kelp=$(VERSION) Kubernetes=$(KUBERNETES) Containerd=$(CONTAINERD) Etcd=$(ETCD) Runc=$(RUNC) GVisor=$(GVISOR))
 
-PAYLOAD := build/payload
+# make ARCH=arm64 builds bin/kelp-arm64 with Debian's cross compiler and packages.
+HOST_ARCH := $(shell go env GOHOSTARCH)
+ARCH := $(HOST_ARCH)
+ifeq ($(ARCH),$(HOST_ARCH))
+KELP := bin/kelp
+BUILD := build
+else
+KELP := bin/kelp-$(ARCH)
+BUILD := build/$(ARCH)
+SYSROOT := $(CURDIR)/$(BUILD)/sysroot
+TRIPLET := $(patsubst amd64,x86_64,$(patsubst arm64,aarch64,$(ARCH)))-linux-gnu
+CC := $(TRIPLET)-gcc
+CROSS_PACKAGES := gcc-$(subst _,-,$(TRIPLET)) libc6-dev-$(ARCH)-cross
+# The compiler brings its own C library, and takes only libseccomp from SYSROOT.
+# That path must reach neither Go's cache nor the build ID.
+CROSS_ENV := PKG_CONFIG=true CPATH='$(SYSROOT)/seccomp'
+CROSS_LDFLAGS := -buildid= -extldflags "-static $(SYSROOT)/seccomp/libseccomp.a"
+endif
+
+PAYLOAD := $(BUILD)/payload
 # Go decides whether a program is out of date, and leaves it alone if not.
 GO_PROGRAMS := $(addprefix $(PAYLOAD)/bin/,$(notdir $(wildcard cmd/kelp-*)))
 
-bin/kelp: build/kelp $(GO_PROGRAMS) $(addprefix $(PAYLOAD)/bin/,runc runsc kelp-shim-gvisor pause nft)
+$(KELP): $(BUILD)/kelp $(GO_PROGRAMS) $(addprefix $(PAYLOAD)/bin/,runc runsc kelp-shim-gvisor pause nft)
 	@mkdir -p bin
-	go run ./tools/pack build/kelp $(PAYLOAD) $@
+	go run ./tools/inventory -licenses $(PAYLOAD)/licenses/go-modules $< $(PAYLOAD)
+	go run ./tools/pack $< $(PAYLOAD) $@
 
-build/kelp: FORCE
+$(BUILD)/kelp: FORCE
 	@$(call go_build,./cmd/kelp,$(KELP_LDFLAGS))
 
 $(GO_PROGRAMS): $(PAYLOAD)/bin/%: FORCE
@@ -40,13 +60,13 @@ $(PAYLOAD)/bin/kelp-shim-gvisor: FORCE
 
 # go build touches a program that is up to date; keep its time, so that the
 # payload is packed again only after a change.
-go_build = echo "go build $(1)"; mkdir -p $(@D) build/go && \
-	go build -C $(or $(3),.) -ldflags '-s -w $(2)' -o '$(CURDIR)/build/go/$(@F)' $(1) && \
-	{ cmp -s build/go/$(@F) $@ || cp build/go/$(@F) $@; }
+go_build = echo "go build $(1)"; mkdir -p $(@D) $(BUILD)/go && \
+	GOARCH=$(ARCH) go build -C $(or $(3),.) -ldflags '-s -w $(2)' -o '$(CURDIR)/$(BUILD)/go/$(@F)' $(1) && \
+	{ cmp -s $(BUILD)/go/$(@F) $@ || cp $(BUILD)/go/$(@F) $@; }
 
-$(PAYLOAD)/bin/runc: go.mod | check-deps
-	CGO_ENABLED=1 go build -tags 'seccomp urfave_cli_no_docs netgo osusergo' \
-		-ldflags '-s -w -linkmode external -extldflags -static' -o $@ github.com/opencontainers/runc
+$(PAYLOAD)/bin/runc: go.mod $(SYSROOT) | check-deps
+	GOARCH=$(ARCH) CC='$(CC)' $(CROSS_ENV) CGO_ENABLED=1 go build -tags 'seccomp urfave_cli_no_docs netgo osusergo' \
+		-ldflags '-s -w -linkmode external -extldflags -static $(CROSS_LDFLAGS)' -o $@ github.com/opencontainers/runc
 	@touch $@
 
 $(PAYLOAD)/bin/pause: go.mod | check-deps
@@ -54,10 +74,16 @@ $(PAYLOAD)/bin/pause: go.mod | check-deps
 	go mod download k8s.io/kubernetes
 	$(CC) -Os -static -s -DVERSION=$(KUBERNETES) -o $@ "$$(go list -m -f '{{.Dir}}' k8s.io/kubernetes)/build/pause/linux/pause.c"
 
-$(PAYLOAD)/bin/nft: tools/carry.sh | check-deps
-	tools/carry.sh $(PAYLOAD)
+$(PAYLOAD)/bin/nft: tools/carry.sh $(SYSROOT) | check-deps
+	CC='$(CC)' tools/carry.sh $(PAYLOAD) $(SYSROOT)
 
-BUILD_PACKAGES := gcc libc6-dev pkg-config libseccomp-dev busybox-static nftables uidmap
+ifdef SYSROOT
+$(SYSROOT): tools/sysroot.sh | check-deps
+	tools/sysroot.sh $(ARCH) $@ busybox-static nftables libseccomp-dev
+	mkdir $@/seccomp && cp $@/usr/include/seccomp*.h $@/usr/lib/$(TRIPLET)/libseccomp.a $@/seccomp
+endif
+
+BUILD_PACKAGES := gcc libc6-dev pkg-config libseccomp-dev busybox-static nftables uidmap $(CROSS_PACKAGES)
 
 .PHONY: deps check-deps clean FORCE
 # deps installs the Debian or Ubuntu packages that the build needs.
@@ -70,10 +96,10 @@ deps:
 
 check-deps:
 	@PATH=$$PATH:/usr/sbin:/sbin; { command -v $(CC) && command -v busybox && command -v nft && pkg-config --exists libseccomp; } >/dev/null || \
-		{ echo "the build needs these packages; make deps installs them: $(BUILD_PACKAGES)" >&2; exit 1; }
+		{ echo "the build needs these packages; make deps$(if $(SYSROOT), ARCH=$(ARCH)) installs them: $(BUILD_PACKAGES)" >&2; exit 1; }
 
 clean:
-	rm -rf bin build
+	rm -rf bin build dist
 
--include test/test.mk
+-include test/test.mk tools/dist.mk
 -include test/*/*.mk bench/*.mk bench/*/*.mk
