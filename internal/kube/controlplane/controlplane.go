@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"kelp/internal/addon"
+	"kelp/internal/kube/backup"
 	"kelp/internal/kube/client"
 	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
@@ -49,6 +50,9 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	// Only etcd holds state, so only it is waited for. The API server would
 	// spend its own shutdown on watches that are about to end anyway.
 	defer etcd.Server.Stop()
+	if err := backup.Settle(ctx, n); err != nil {
+		return err
+	}
 
 	parts, running := upstream.NewParts(ctx)
 	parts.Go("etcd", func(ctx context.Context) error { return watchEtcd(ctx, etcd) })

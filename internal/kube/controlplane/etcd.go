@@ -9,6 +9,7 @@ import (
 
 	"go.etcd.io/etcd/server/v3/embed"
 
+	"kelp/internal/kube/backup"
 	"kelp/internal/layout"
 )
 
@@ -40,7 +41,11 @@ func startEtcd(ctx context.Context) (*embed.Etcd, error) {
 	if err := os.MkdirAll(layout.Etcd, 0o700); err != nil {
 		return nil, err
 	}
-	etcd, err := embed.StartEtcd(etcdConfig())
+	config := etcdConfig()
+	if err := backup.Seed(config); err != nil {
+		return nil, err
+	}
+	etcd, err := embed.StartEtcd(config)
 	if err != nil {
 		return nil, err
 	}

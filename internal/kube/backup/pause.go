@@ -1,0 +1,127 @@
+package backup
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+	"github.com/prometheus/procfs"
+
+	"kelp/internal/config"
+	"kelp/internal/layout"
+	"kelp/internal/snapshot"
+)
+
+// stopTime is how long a process that is held up in the kernel may take to stop.
+const stopTime = 10 * time.Second
+
+// pauseWriters stops the containers that can write to a volume, so that a copy
+// is what a crash would have left. It uses signals, since a node may have no
+// cgroup to freeze.
+func pauseWriters(ctx context.Context) (resume func(), err error) {
+	// The guard lets them go on when its input ends, as it does if this process is killed.
+	guard := exec.Command("/bin/sh", "-c", "kill -CONT $(cat)")
+	guard.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	toGuard, err := guard.StdinPipe()
+	if err == nil {
+		err = guard.Start()
+	}
+	if err != nil {
+		return nil, err
+	}
+	stopped := map[int]bool{}
+	resume = func() {
+		for pid := range stopped {
+			_ = syscall.Kill(pid, syscall.SIGCONT) // It may have been killed.
+		}
+		toGuard.Close()
+		_ = guard.Wait()
+	}
+	// A process may fork as it is stopped, so look until none runs.
+	for deadline := time.Now().Add(stopTime); ; time.Sleep(5 * time.Millisecond) {
+		running, err := runningWriters()
+		if err == nil && (len(running) == 0 || time.Now().After(deadline)) {
+			return resume, nil
+		}
+		for _, pid := range running {
+			if err == nil && !stopped[pid] {
+				_, err = fmt.Fprintln(toGuard, pid)
+				stopped[pid] = true
+			}
+			_ = syscall.Kill(pid, syscall.SIGSTOP) // It may have ended.
+		}
+		if err == nil {
+			err = ctx.Err()
+		}
+		if err != nil {
+			resume()
+			return nil, err
+		}
+	}
+}
+
+// runningWriters lists the processes of containers that mount a volume for
+// writing, but for those that are stopped.
+func runningWriters() ([]int, error) {
+	data, err := mountinfo.GetMounts(mountinfo.SingleEntryFilter(layout.Var))
+	if err != nil || len(data) == 0 {
+		return nil, fmt.Errorf("find the mount of %s: %v", layout.Var, err)
+	}
+	all, err := procfs.AllProcs()
+	if err != nil {
+		return nil, err
+	}
+	writes := map[string]bool{mountNamespace(os.Getpid()): false}
+	var pids []int
+	for _, p := range all {
+		namespace := mountNamespace(p.PID)
+		if _, known := writes[namespace]; !known && namespace != "" {
+			writes[namespace] = mountsVolume(p.PID, data[0])
+		}
+		if (writes[namespace] || isGVisor(p)) && runs(p.PID) {
+			pids = append(pids, p.PID)
+		}
+	}
+	return pids, nil
+}
+
+// mountNamespace is empty for a process that has ended.
+func mountNamespace(pid int) string {
+	name, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/mnt", pid))
+	return name
+}
+
+func mountsVolume(pid int, data *mountinfo.Info) bool {
+	table, err := os.Open(fmt.Sprintf("/proc/%d/mountinfo", pid))
+	if err != nil {
+		return false
+	}
+	defer table.Close()
+	mounts, _ := mountinfo.GetMountsFromReader(table, nil)
+	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool {
+		return m.Major == data.Major && m.Minor == data.Minor && strings.HasPrefix(m.Options, "rw") &&
+			config.Within(m.Root, data.Root) && snapshot.IsVolume(path.Join(layout.Var, strings.TrimPrefix(m.Root, data.Root)))
+	})
+}
+
+// isGVisor reports whether p is a gVisor kernel, which writes to files that it
+// has no mount of.
+func isGVisor(p procfs.Proc) bool {
+	args, _ := p.CmdLine()
+	return len(args) > 0 && args[0] == "runsc-sandbox"
+}
+
+func runs(pid int) bool {
+	threads, _ := procfs.AllThreads(pid)
+	return slices.ContainsFunc(threads, func(thread procfs.Proc) bool {
+		stat, err := thread.Stat()
+		return err == nil && !strings.Contains("TtZX", stat.State)
+	})
+}

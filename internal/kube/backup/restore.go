@@ -1,0 +1,86 @@
+package backup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	etcdutl "go.etcd.io/etcd/etcdutl/v3/snapshot"
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.uber.org/zap"
+
+	"kelp/internal/plan"
+	"kelp/internal/snapshot"
+)
+
+// revisionBump puts the restored objects past any version that a client may
+// have seen, so that it lists them again.
+const revisionBump = 1_000_000_000
+
+func pending() bool {
+	_, err := os.Lstat(snapshot.Pending)
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// Seed makes the data of a restored node's etcd, as a cluster of one member. On
+// any other node it does nothing. Call it before etcd starts, and Settle after.
+func Seed(c *embed.Config) error {
+	if !pending() {
+		return nil
+	}
+	if _, err := os.Lstat(filepath.Join(c.Dir, "member")); err == nil {
+		return nil
+	}
+	// A crash must not leave half a member.
+	partial := c.Dir + "/partial"
+	if err := os.RemoveAll(partial); err != nil {
+		return err
+	}
+	var peers []string
+	for _, u := range c.AdvertisePeerUrls {
+		peers = append(peers, u.String())
+	}
+	if err := etcdutl.NewV3(zap.NewNop()).Restore(etcdutl.RestoreConfig{
+		SnapshotPath: snapshot.Pending, OutputDataDir: partial,
+		Name: c.Name, PeerURLs: peers, InitialCluster: c.InitialCluster, InitialClusterToken: c.InitialClusterToken,
+		RevisionBump: revisionBump, MarkCompacted: true,
+	}); err != nil {
+		return fmt.Errorf("restore the snapshot's objects: %w", err)
+	}
+	if err := os.Rename(filepath.Join(partial, "member"), filepath.Join(c.Dir, "member")); err != nil {
+		return err
+	}
+	dir, err := os.Open(c.Dir)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	_ = dir.Sync() // Some network file systems cannot sync a folder.
+	return os.Remove(partial)
+}
+
+// Settle removes the other nodes from a restored etcd; the controllers then
+// clear up after them. It goes past the API server, whose webhooks cannot run yet.
+func Settle(ctx context.Context, n *plan.Node) error {
+	if !pending() {
+		return nil
+	}
+	etcd, err := connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer etcd.Close()
+	others, err := otherNodes(ctx, n, etcd)
+	for _, name := range others {
+		if err == nil {
+			_, err = etcd.Delete(ctx, nodeKeys+name)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("remove the snapshot's other nodes: %w", err)
+	}
+	return os.Remove(snapshot.Pending)
+}
