@@ -12,11 +12,11 @@ import (
 	"path/filepath"
 	"syscall"
 
-	"kelp/internal/image"
 	"kelp/internal/kube/containerd"
 	"kelp/internal/kube/controlplane"
 	"kelp/internal/kube/kubectl"
 	"kelp/internal/kube/node"
+	"kelp/internal/kube/nodeapi"
 	"kelp/internal/layout"
 	"kelp/internal/net/cni"
 	"kelp/internal/plan"
@@ -42,8 +42,8 @@ func run(args []string) error {
 	if err != nil {
 		return err
 	}
-	if len(args) != 1 {
-		return errors.New("want one command")
+	if len(args) == 0 {
+		return errors.New("want a command")
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 	defer stop()
@@ -62,9 +62,9 @@ func run(args []string) error {
 	case "stop-pods":
 		return node.StopPods(ctx)
 	case "image-load":
-		return answer(image.Load(ctx, n, os.Stdin))
+		return answer(nodeapi.LoadImages(ctx, n, args[1:], os.Stdin))
 	case "image-list":
-		return answer(image.List(ctx))
+		return answer(nodeapi.ListImages(ctx, n, args[1:]))
 	}
 	return fmt.Errorf("unknown command %q", args[0])
 }

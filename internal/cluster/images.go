@@ -9,6 +9,7 @@ import (
 	"io"
 	"strings"
 
+	"kelp/internal/image/report"
 	"kelp/internal/shell"
 	"kelp/internal/state"
 	"kelp/internal/supervise"
@@ -22,20 +23,21 @@ type Image struct {
 	Size   int64  `json:"size"`
 }
 
-// LoadImage loads an archive into the node and returns its images' names.
-func LoadImage(ctx context.Context, c state.Cluster, archive io.Reader) ([]string, error) {
-	var names []string
-	err := ask(ctx, c, "image-load", archive, &names)
-	for i, name := range names {
-		names[i] = untrusted.Text(name)
-	}
-	return names, err
+// LoadImage loads an archive into the named nodes, or with no names into all.
+func LoadImage(ctx context.Context, c state.Cluster, nodes []string, archive io.Reader) (report.Load, error) {
+	var load report.Load
+	err := ask(ctx, c, archive, &load, "image-load", nodes...)
+	return load, err
 }
 
-// Images lists the node's images.
-func Images(ctx context.Context, c state.Cluster) ([]Image, error) {
+// Images lists the images of the named node, or with no name those of c's own.
+func Images(ctx context.Context, c state.Cluster, node string) ([]Image, error) {
 	var images []Image
-	err := ask(ctx, c, "image-list", nil, &images)
+	var args []string
+	if node != "" {
+		args = append(args, node)
+	}
+	err := ask(ctx, c, nil, &images, "image-list", args...)
 	clean := []Image{}
 	for _, image := range images {
 		clean = append(clean, Image{untrusted.Text(image.Name), untrusted.Text(image.Digest), image.Size})
@@ -44,18 +46,18 @@ func Images(ctx context.Context, c state.Cluster) ([]Image, error) {
 }
 
 // ask runs a command of kelp-kube in the node, and decodes its JSON answer.
-func ask(ctx context.Context, c state.Cluster, command string, input io.Reader, answer any) error {
+func ask(ctx context.Context, c state.Cluster, input io.Reader, answer any, command string, args ...string) error {
 	var stdout boundedBuffer
-	if err := runKube(ctx, c, command, input, &stdout); err != nil {
+	if err := runKube(ctx, c, command, input, &stdout, args...); err != nil {
 		return err
 	}
 	return json.Unmarshal(stdout.buf.Bytes(), answer)
 }
 
 // runKube runs a command of kelp-kube in the node, and fails with its last words.
-func runKube(ctx context.Context, c state.Cluster, command string, input io.Reader, output io.Writer) error {
+func runKube(ctx context.Context, c state.Cluster, command string, input io.Reader, output io.Writer, args ...string) error {
 	var stderr boundedBuffer
-	code, err := Exec(ctx, c, shell.Request{Args: []string{"kelp-kube", command}}, shell.Streams{Stdin: input, Stdout: output, Stderr: &stderr})
+	code, err := Exec(ctx, c, shell.Request{Args: append([]string{"kelp-kube", command}, args...)}, shell.Streams{Stdin: input, Stdout: output, Stderr: &stderr})
 	if err != nil || code == 0 {
 		return err
 	}

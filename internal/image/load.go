@@ -12,26 +12,27 @@ import (
 	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/containerd/errdefs"
 
+	"kelp/internal/image/report"
 	"kelp/internal/plan"
 )
 
 // Load reads a docker-archive or an OCI archive, compressed or not, and returns
 // the names of its images, which pods can use from then on. No name changes
 // until every image of the archive has been checked and unpacked.
-func Load(ctx context.Context, n *plan.Node, r io.Reader) ([]string, error) {
+func Load(ctx context.Context, n *plan.Node, r io.Reader) (report.Loaded, error) {
 	s, err := connect()
 	if err != nil {
-		return nil, err
+		return report.Loaded{}, err
 	}
 	defer s.Close()
 	return s.load(ctx, n, r, false)
 }
 
-func (s *store) load(ctx context.Context, n *plan.Node, r io.Reader, pause bool) (_ []string, err error) {
+func (s *store) load(ctx context.Context, n *plan.Node, r io.Reader, pause bool) (loaded report.Loaded, err error) {
 	// The lease expires so that a load that was killed leaves nothing for good.
 	lease, err := s.LeasesService().Create(ctx, leases.WithRandomID(), leases.WithExpiration(6*time.Hour))
 	if err != nil {
-		return nil, fmt.Errorf("reach containerd: %w", err)
+		return loaded, fmt.Errorf("reach containerd: %w", err)
 	}
 	defer func() {
 		var opts []leases.DeleteOpt
@@ -44,24 +45,26 @@ func (s *store) load(ctx context.Context, n *plan.Node, r io.Reader, pause bool)
 
 	found, err := readArchive(ctx, s.ContentStore(), r)
 	if err != nil {
-		return nil, err
+		return loaded, err
 	}
 	for _, img := range found {
 		if img.Name == Pause && !pause {
-			return nil, fmt.Errorf("the name %s is kelp's own; give the image another", Pause)
+			return loaded, fmt.Errorf("the name %s is kelp's own; give the image another", Pause)
 		}
 		if err := client.NewImage(s.Client, img.Image).Unpack(ctx, n.Snapshotter); err != nil {
-			return nil, fmt.Errorf("unpack %s (is the archive corrupt?): %w", img.Name, err)
+			return loaded, fmt.Errorf("unpack %s (is the archive corrupt?): %w", img.Name, err)
 		}
 	}
-	var names []string
 	for _, img := range found {
 		if err := errors.Join(s.name(ctx, img.Image), s.awaitCRI(ctx, img.Name, img.id)); err != nil {
-			return names, fmt.Errorf("add %s: %w", img.Name, err)
+			return loaded, fmt.Errorf("add %s: %w", img.Name, err)
 		}
-		names = append(names, img.Name)
+		loaded.Images = append(loaded.Images, img.Name)
+		if caveat := pullCaveat(n, img); caveat != "" {
+			loaded.Caveats = append(loaded.Caveats, caveat)
+		}
 	}
-	return names, nil
+	return loaded, nil
 }
 
 // name points a name at an image. The image that had the name stays, under its

@@ -37,6 +37,7 @@ func corefile(n *plan.Node) string {
 	}
 	return fmt.Sprintf(`.:53 {
 	bind %[1]s
+	count
 	errors
 	loadbalance
 	cache 30 {
@@ -68,6 +69,7 @@ func corefile(n *plan.Node) string {
 // the kubernetes plugin takes over klog, which Start then takes back.
 func Start(n *plan.Node) (run func(context.Context) error, err error) {
 	caddy.Quiet, dnsserver.Quiet = true, true
+	registerCount()
 	configured := make(chan struct{})
 	caddy.RegisterParsingCallback("dns", "kubernetes", func(caddy.Context) error {
 		klog.ClearLogger()

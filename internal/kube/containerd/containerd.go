@@ -40,7 +40,11 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	}
 	go users.Run(ctx)
 	registerPuller(n.Snapshotter, puller)
-	registerAPI(passPullCredentials, keepReadOnly, refuseWithSingleID(n), refuseUnfitPods, users.Intercept)
+	count, err := serveMetrics(ctx)
+	if err != nil {
+		return fmt.Errorf("serve containerd's metrics: %w", err)
+	}
+	registerAPI(count, passPullCredentials, keepReadOnly, refuseWithSingleID(n), refuseUnfitPods, users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
 
 	config := serverConfig(n)

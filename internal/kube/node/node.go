@@ -63,6 +63,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 
 	parts.Go("kubelet", kubelet)
 	parts.Go("DNS", resolver)
+	parts.Go("node API", func(ctx context.Context) error { return serveNodeAPI(ctx, n) })
 	parts.Go("storage", func(ctx context.Context) error { return volumes.Run(ctx, factory) })
 	parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
 	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
