@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"os"
-	"strings"
 
 	"kelp/internal/config"
 	"kelp/internal/runtime/idpool"
@@ -30,12 +29,8 @@ func firstUngranted() uint64 {
 	first := uint64(100000) // Where useradd starts.
 	for _, file := range []string{"/etc/subuid", "/etc/subgid"} {
 		text, _ := os.ReadFile(file)
-		for line := range strings.Lines(string(text)) {
-			if f := strings.Split(strings.TrimSpace(line), ":"); len(f) == 3 {
-				for _, r := range appendRange(nil, f[1], f[2]) {
-					first = max(first, r.End())
-				}
-			}
+		for _, r := range parseSubIDs(string(text), func(string) bool { return true }) {
+			first = max(first, r.End())
 		}
 	}
 	return first

@@ -7,10 +7,11 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"kelp/internal/net/resolvconf"
 )
 
 // Ranges lists the address ranges that mean something to the host: its routes,
@@ -37,35 +38,15 @@ func Ranges() ([]netip.Prefix, error) {
 			add(route.Dst.IP, bits)
 		}
 	}
-	for _, server := range resolverSetting("nameserver") {
-		add(net.ParseIP(server[0]), 128)
+	for _, server := range resolvconf.Read(resolvconf.Path).Servers {
+		add(server.AsSlice(), 128)
 	}
 	slices.SortFunc(ranges, netip.Prefix.Compare)
 	return slices.Compact(ranges), nil
 }
 
 // SearchDomains returns the domains in which the host looks up short names.
-func SearchDomains() []string {
-	lines := resolverSetting("search", "domain")
-	if len(lines) == 0 {
-		return nil
-	}
-	return slices.DeleteFunc(lines[len(lines)-1], func(domain string) bool { return domain == "." })
-}
-
-// resolverSetting returns the values of each line of resolv.conf that starts
-// with one of the keys.
-func resolverSetting(keys ...string) [][]string {
-	text, _ := os.ReadFile("/etc/resolv.conf")
-	var lines [][]string
-	for line := range strings.Lines(string(text)) {
-		line, _, _ = strings.Cut(line, "#")
-		if f := strings.Fields(line); len(f) > 1 && slices.Contains(keys, f[0]) {
-			lines = append(lines, f[1:])
-		}
-	}
-	return lines
-}
+func SearchDomains() []string { return resolvconf.Read(resolvconf.Path).Search }
 
 // CABundle returns the authorities that the host trusts, or nil.
 func CABundle() []byte {

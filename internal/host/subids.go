@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moby/sys/user"
+
 	"kelp/internal/userns"
 )
 
@@ -20,7 +22,7 @@ func grantedIDs(ctx context.Context, u User) userns.IDs {
 	uids, gids := granted(ctx, u, "/etc/subuid"), granted(ctx, u, "/etc/subgid", "-g")
 	if u.UID == 0 {
 		// The root of someone else's sandbox holds every ID there, and no other.
-		uids, gids = ownNamespace("/proc/self/uid_map"), ownNamespace("/proc/self/gid_map")
+		uids, gids = ownNamespace(user.CurrentProcessUIDMap), ownNamespace(user.CurrentProcessGIDMap)
 	}
 	if len(uids) == 0 || len(gids) == 0 {
 		uids, gids = nil, nil
@@ -30,7 +32,7 @@ func grantedIDs(ctx context.Context, u User) userns.IDs {
 
 func granted(ctx context.Context, u User, file string, getsubidsFlags ...string) []userns.Range {
 	text, _ := os.ReadFile(file)
-	if ranges := parseSubIDs(string(text), u); len(ranges) > 0 {
+	if ranges := parseSubIDs(string(text), u.is); len(ranges) > 0 {
 		return ranges
 	}
 	// The grant may be in a directory service.
@@ -45,27 +47,28 @@ func granted(ctx context.Context, u User, file string, getsubidsFlags ...string)
 }
 
 // ownNamespace returns the IDs that exist in this user namespace, as it numbers them.
-func ownNamespace(file string) []userns.Range {
-	text, _ := os.ReadFile(file)
+func ownNamespace(read func() ([]user.IDMap, error)) (ranges []userns.Range) {
+	lines, _ := read()
+	for _, line := range lines {
+		ranges = append(ranges, userns.Range{Start: uint32(line.ID), Count: uint32(line.Count)})
+	}
+	return ranges
+}
+
+// parseSubIDs returns the ranges in the text of /etc/subuid or subgid whose
+// owners, each a name or a number, are wanted.
+func parseSubIDs(text string, wanted func(owner string) bool) []userns.Range {
 	var ranges []userns.Range
-	for line := range strings.Lines(string(text)) {
-		if f := strings.Fields(line); len(f) == 3 {
-			ranges = appendRange(ranges, f[0], f[2])
+	for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
+		if f := strings.Split(strings.TrimSpace(line), ":"); len(f) == 3 && wanted(f[0]) {
+			ranges = appendRange(ranges, f[1], f[2])
 		}
 	}
 	return ranges
 }
 
-// parseSubIDs returns the user's ranges in the text of /etc/subuid or subgid.
-func parseSubIDs(text string, u User) []userns.Range {
-	var ranges []userns.Range
-	for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
-		f := strings.Split(strings.TrimSpace(line), ":")
-		if len(f) == 3 && (f[0] == u.String() || f[0] == strconv.FormatUint(uint64(u.UID), 10)) {
-			ranges = appendRange(ranges, f[1], f[2])
-		}
-	}
-	return ranges
+func (u User) is(owner string) bool {
+	return owner == u.String() || owner == strconv.FormatUint(uint64(u.UID), 10)
 }
 
 // appendRange skips what is not a range, as the host's own tools do.

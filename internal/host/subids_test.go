@@ -23,7 +23,7 @@ func TestSubordinateIDs(t *testing.T) {
 		"with root":       {ann, "ann:0:3\n", userns.Map{{Start: 1, Count: 2}}},
 		"malformed":       {ann, "ann:x:1\nann:1:0\nann:-1:5\nann:4294967290:10\nann:1\n", nil},
 	} {
-		got := newMap(c.user.UID, parseSubIDs(c.text, c.user))
+		got := newMap(c.user.UID, parseSubIDs(c.text, c.user.is))
 		if got[0] != (userns.Range{Start: 1000, Count: 1}) || !slices.Equal(got[1:], c.want) {
 			t.Errorf("%s: got %v, want the own ID and %v", name, got, c.want)
 		}

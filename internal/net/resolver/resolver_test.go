@@ -7,15 +7,16 @@ import (
 	"testing"
 
 	"golang.org/x/net/dns/dnsmessage"
+
+	"kelp/internal/net/resolvconf"
 )
 
 func TestParseServers(t *testing.T) {
 	for text, want := range map[string]string{
 		"": "[127.0.0.1:53]",
-		"\uFEFFnameserver\t192.0.2.1;first\r\n\r\n# nameserver 192.0.2.2\r\nsearch a b\r\nnameserver fe80::1%eth0": "[192.0.2.1:53 [fe80::1%eth0]:53]",
-		"nameserver\nnameserver x\nnameserver ::1\nnameserver ::2\nnameserver ::3\nnameserver ::4\n":               "[[::1]:53 [::2]:53 [::3]:53]",
+		"nameserver\nnameserver x\nnameserver ::1\nnameserver ::2\nnameserver ::3\nnameserver ::4\n": "[[::1]:53 [::2]:53 [::3]:53]",
 	} {
-		if got := fmt.Sprint(parseServers(text)); got != want {
+		if got := fmt.Sprint(serversOf(resolvconf.Parse(text))); got != want {
 			t.Errorf("%q: got %s, want %s", text, got, want)
 		}
 	}

@@ -1,41 +1,22 @@
 package resolver
 
 import (
-	"io"
 	"net/netip"
-	"os"
-	"strings"
+
+	"kelp/internal/net/resolvconf"
 )
 
-const (
-	// maxServers is as many as the C library uses.
-	maxServers = 3
-	maxFile    = 64 << 10
-)
+// maxServers is as many as the C library uses.
+const maxServers = 3
 
 // HostServers returns the servers that the resolv.conf at path names right now.
 // Reading it anew costs less than a query, and can miss no change.
-func HostServers(path string) []netip.AddrPort {
-	var text []byte
-	if f, err := os.Open(path); err == nil {
-		text, _ = io.ReadAll(io.LimitReader(f, maxFile))
-		f.Close()
-	}
-	return parseServers(string(text))
-}
+func HostServers(path string) []netip.AddrPort { return serversOf(resolvconf.Read(path)) }
 
-// parseServers falls back to loopback, as the C library does.
-func parseServers(text string) []netip.AddrPort {
-	var servers []netip.AddrPort
-	for line := range strings.Lines(strings.TrimPrefix(text, "\uFEFF")) {
-		if comment := strings.IndexAny(line, "#;"); comment >= 0 {
-			line = line[:comment]
-		}
-		if words := strings.Fields(line); len(words) >= 2 && words[0] == "nameserver" && len(servers) < maxServers {
-			if a, err := netip.ParseAddr(words[1]); err == nil {
-				servers = append(servers, netip.AddrPortFrom(a, 53))
-			}
-		}
+// serversOf falls back to loopback, as the C library does.
+func serversOf(f resolvconf.File) (servers []netip.AddrPort) {
+	for _, a := range f.Servers[:min(len(f.Servers), maxServers)] {
+		servers = append(servers, netip.AddrPortFrom(a, 53))
 	}
 	if len(servers) == 0 {
 		return []netip.AddrPort{netip.MustParseAddrPort("127.0.0.1:53")}

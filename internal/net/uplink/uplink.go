@@ -13,14 +13,13 @@ import (
 	"slices"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/member"
 	"kelp/internal/net/agent"
 	"kelp/internal/net/gateway"
 	"kelp/internal/plan"
+	"kelp/internal/unixsock"
 )
 
 // Options say what to connect.
@@ -120,21 +119,12 @@ func (l *Link) addAgent(o Options, spec gateway.Spec) (err error) {
 // listenIn makes a socket in a folder that the node can write to. Neither
 // unlink nor bind follows a link that is planted at the name.
 func listenIn(dir *os.File, name string) (*os.File, error) {
-	if err := unix.Unlinkat(int(dir.Fd()), name, 0); err != nil && !errors.Is(err, unix.ENOENT) {
-		return nil, err
-	}
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	l, err := unixsock.Listen(dir, name)
 	if err != nil {
 		return nil, err
 	}
-	if err = unix.Bind(fd, &unix.SockaddrUnix{Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name)}); err == nil {
-		err = unix.Listen(fd, 16)
-	}
-	if err != nil {
-		unix.Close(fd)
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), name), nil
+	defer l.Close()
+	return l.File()
 }
 
 // MTU is the MTU of the node's eth0.

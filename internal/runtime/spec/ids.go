@@ -1,11 +1,12 @@
 package spec
 
 import (
+	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
+	"github.com/moby/sys/user"
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 )
 
@@ -15,28 +16,17 @@ type IDs struct {
 }
 
 // NodeIDs returns the IDs of the calling process's user namespace.
-func NodeIDs() (ids IDs, err error) {
-	if ids.UIDs, err = readIDMap("/proc/self/uid_map"); err != nil {
-		return ids, err
-	}
-	ids.GIDs, err = readIDMap("/proc/self/gid_map")
-	return ids, err
+func NodeIDs() (IDs, error) {
+	uids, uidErr := user.CurrentProcessUIDMap()
+	gids, gidErr := user.CurrentProcessGIDMap()
+	return IDs{mappings(uids), mappings(gids)}, errors.Join(uidErr, gidErr)
 }
 
-func readIDMap(path string) ([]specs.LinuxIDMapping, error) {
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return nil, err
+func mappings(lines []user.IDMap) (all []specs.LinuxIDMapping) {
+	for _, line := range lines {
+		all = append(all, specs.LinuxIDMapping{ContainerID: uint32(line.ID), HostID: uint32(line.ParentID), Size: uint32(line.Count)})
 	}
-	var all []specs.LinuxIDMapping
-	for line := range strings.Lines(string(data)) {
-		var m specs.LinuxIDMapping
-		if _, err := fmt.Sscan(line, &m.ContainerID, &m.HostID, &m.Size); err != nil {
-			return nil, fmt.Errorf("read %s: %w", path, err)
-		}
-		all = append(all, m)
-	}
-	return all, nil
+	return all
 }
 
 // CheckUser refuses a process whose user or groups do not exist. A runtime
@@ -47,12 +37,12 @@ func CheckUser(s *specs.Spec, node IDs) error {
 		ids = IDs{s.Linux.UIDMappings, s.Linux.GIDMappings}
 		where, remedy = "the pod's user namespace", "raise userNamespaces.idsPerPod in kelp's config"
 	}
-	user := s.Process.User
-	if !mapped(ids.UIDs, user.UID) {
+	wanted := s.Process.User
+	if !mapped(ids.UIDs, wanted.UID) {
 		return fmt.Errorf("user %d (runAsUser, or the image's USER) is beyond the IDs of %s, which are %s; use one of those, or %s",
-			user.UID, where, describe(ids.UIDs), remedy)
+			wanted.UID, where, describe(ids.UIDs), remedy)
 	}
-	for _, gid := range append([]uint32{user.GID}, user.AdditionalGids...) {
+	for _, gid := range append([]uint32{wanted.GID}, wanted.AdditionalGids...) {
 		if !mapped(ids.GIDs, gid) {
 			return fmt.Errorf("group %d (runAsGroup, fsGroup, supplementalGroups, or the image's) is beyond the IDs of %s, which are %s; use one of those, or %s",
 				gid, where, describe(ids.GIDs), remedy)
