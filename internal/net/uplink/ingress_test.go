@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -114,7 +115,14 @@ func TestClosedClientHasNoOwner(t *testing.T) {
 		text, _ := io.ReadAll(conn)
 		heard <- string(text)
 	})
-	r.signal(agent.Word, syscall.SIGSTOP)
+	pid := r.signal(agent.Word, syscall.SIGSTOP)
+	// Until one thread has taken the signal, the others run on.
+	r.eventually("the agent has stopped", func() bool {
+		return !slices.ContainsFunc(must(filepath.Glob(r.host.ProcDir(pid)+"/task/*/stat"))(t), func(thread string) bool {
+			stat, _ := os.ReadFile(thread)
+			return !strings.Contains(string(stat), ") T ")
+		})
+	})
 	early := must(r.dial(bob, "tcp", anyone, at(loopback4, apiPort)))(t)
 	must(io.WriteString(early, "bob"))(t)
 	early.Close()

@@ -264,18 +264,19 @@ func (r *rig) awaitFlows(n int) {
 	r.eventually(fmt.Sprintf("%d flows are open", n), func() bool { return r.status().Flows.Open == n })
 }
 
-// signal signals the user's processes that have word among their arguments.
-func (r *rig) signal(word string, sig syscall.Signal) {
-	found := false
+// signal signals the user's processes that have word among their arguments, and
+// returns the last.
+func (r *rig) signal(word string, sig syscall.Signal) (pid int) {
 	for _, p := range must(r.user.Processes())(r) {
 		if slices.Contains(p.Args, word) {
-			found = true
+			pid = p.PID
 			r.check(r.host.Signal(p.PID, sig))
 		}
 	}
-	if !found {
+	if pid == 0 {
 		r.Fatalf("no process has the argument %s", word)
 	}
+	return pid
 }
 
 func (r *rig) root(script string) { must(r.host.Root().Run(r.Context(), "sh", "-ec", script))(r) }

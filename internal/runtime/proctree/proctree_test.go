@@ -16,7 +16,7 @@ import (
 // contain runs a script in namespaces of its own, until it has printed a line.
 func contain(t *testing.T, tree *Tree, script string) *Group {
 	t.Helper()
-	cmd := exec.Command("sh", "-c", script+"\necho ready; exec sleep 600")
+	cmd := exec.Command("sh", "-c", script+"\necho ready; kill -STOP $$")
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags:  unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWCGROUP,
 		UidMappings: []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}},
