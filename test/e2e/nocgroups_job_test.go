@@ -30,6 +30,9 @@ func TestNoCgroupsInABatchJob(t *testing.T) {
 	})
 
 	s.step("the metrics API makes way for the user's own", func(s terminal) {
+		// This is the list that clients without aggregated discovery read.
+		const listed = `kubectl get --raw /apis | jq -r '.groups[].preferredVersion.groupVersion' | grep -E '^(apps|metrics)' | xargs`
+		s.equals(listed, "apps/v1 metrics.k8s.io/v1beta1")
 		s.run(`kubectl create -f - <<<"$1"`, `apiVersion: apiregistration.k8s.io/v1
 kind: APIService
 metadata: {name: v1beta1.metrics.k8s.io}
@@ -37,6 +40,7 @@ spec:
   {group: metrics.k8s.io, version: v1beta1, groupPriorityMinimum: 100, versionPriority: 100,
    insecureSkipTLSVerify: true, service: {namespace: kube-system, name: metrics-server}}`)
 		s.eventually("! kubectl get --raw /apis/metrics.k8s.io/v1beta1/nodes 2>&1", "ServiceUnavailable")
+		s.equals(listed, "apps/v1 metrics.k8s.io/v1beta1")
 		s.run("kubectl delete apiservice v1beta1.metrics.k8s.io")
 		s.eventually("kubectl top node", "kelp")
 	})

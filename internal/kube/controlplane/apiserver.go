@@ -120,6 +120,7 @@ func serveAPI(ctx context.Context, o options.CompletedOptions) (err error) {
 	generic := config.KubeAPIs.ControlPlane.Generic
 	generic.SkipOpenAPIInstallation = true
 	addHooks := displaceHooks(generic)
+	metrics.Announce(&config.Aggregator.GenericConfig.Config)
 	completed, err := config.Complete()
 	if err != nil {
 		return err
