@@ -33,7 +33,10 @@ func countBlocks(c state.Cluster, ids userns.IDs, cfg config.UserNamespaces) (*I
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("the blocks of IDs in use are unknown: %s", untrusted.Text(err.Error()))
 	}
-	return &IDBlocks{Size: cfg.Size(), Used: len(leases), Free: host.Pool(ids, cfg).Free(leases)}, nil
+	// A gVisor slot may cover several blocks, or lie outside them all.
+	pool := host.Pool(ids, cfg)
+	free := pool.Free(leases)
+	return &IDBlocks{Size: cfg.Size(), Used: len(pool) - free, Free: free}, nil
 }
 
 func readLeases(c state.Cluster) ([]idpool.Lease, error) {
