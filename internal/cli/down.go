@@ -19,8 +19,12 @@ func (a *app) down() *cobra.Command {
 		Short: "Stop a cluster and keep its data",
 		Args:  cobra.NoArgs,
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
+			wasStarting, err := cluster.CancelService(ctx, c, a.progress)
+			if err != nil {
+				return err
+			}
 			wasRunning, err := cluster.Down(ctx, c, a.progress)
-			if err == nil && wasRunning {
+			if err == nil && (wasRunning || wasStarting) {
 				a.progress.say(fmt.Sprintf("Cluster %q is stopped; %s brings it back.", c.Name, cluster.Command(c, "up")))
 			} else if err == nil {
 				a.progress.say(fmt.Sprintf("Cluster %q was not running.", c.Name))

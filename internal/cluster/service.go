@@ -109,6 +109,29 @@ func InstallService(ctx context.Context, c state.Cluster, kubeconfigPath string,
 	return nil
 }
 
+// CancelService stops the cluster's service if that is on its way up, and
+// reports whether it was. systemd would take any other end of a start for a
+// failure, and start it again.
+func CancelService(ctx context.Context, c state.Cluster, p Progress) (wasStarting bool, err error) {
+	if !HasService(c) {
+		return false, nil
+	}
+	manager, err := systemd.Connect(ctx)
+	if err != nil {
+		return false, nil // No manager runs the unit now.
+	}
+	defer manager.Close()
+	if !manager.Starting(ctx, ServiceName(c)) {
+		return false, nil
+	}
+	done := p.Step("Stopping " + ServiceName(c))
+	if err := manager.Stop(ctx, ServiceName(c)); err != nil {
+		return true, err
+	}
+	done()
+	return true, nil
+}
+
 // UninstallService stops the cluster's service and removes it, keeping the
 // cluster's data. It reports whether there was one.
 func UninstallService(ctx context.Context, c state.Cluster, p Progress) (existed bool, err error) {

@@ -119,8 +119,21 @@ func (m *Manager) Delegates(ctx context.Context, unit string) bool {
 
 // Active reports whether a unit runs, or is being started.
 func (m *Manager) Active(ctx context.Context, unit string) bool {
+	state := m.state(ctx, unit)
+	return state == "active" || state == "activating"
+}
+
+// Starting reports whether a unit is not ready yet, or waits to be restarted.
+func (m *Manager) Starting(ctx context.Context, unit string) bool {
+	return m.state(ctx, unit) == "activating"
+}
+
+func (m *Manager) state(ctx context.Context, unit string) any {
 	p, err := m.conn.GetUnitPropertyContext(ctx, unit, "ActiveState")
-	return err == nil && (p.Value.Value() == "active" || p.Value.Value() == "activating")
+	if err != nil {
+		return nil
+	}
+	return p.Value.Value()
 }
 
 // Start starts a unit, and waits until it is ready.
