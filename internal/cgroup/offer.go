@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/systemd"
@@ -88,6 +89,18 @@ func try(ctx context.Context, source Source) (Offer, error) {
 		return Offer{}, ErrNoControllers
 	}
 	return offer, nil
+}
+
+// Unguarded reports whether a node with no subtree could change the cgroup that
+// kelp was started in, which is then its root. The user's files there are the
+// node's too, unless the host mounts cgroups with nsdelegate.
+func Unguarded() bool {
+	own, err := Of(os.Getpid())
+	if err != nil || unix.Access(string(own.Sub("cgroup.freeze")), unix.W_OK) != nil {
+		return false
+	}
+	mounts, _ := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup2"))
+	return len(mounts) > 0 && !slices.Contains(strings.Split(mounts[0].VFSOptions, ","), "nsdelegate")
 }
 
 func (d Dir) writable() bool {

@@ -18,11 +18,14 @@ type Cgroups struct {
 	Failure error
 	// EndsAtLogout is set if the subtree goes when the user's last session does.
 	EndsAtLogout bool
+	// Unguarded is set if the node could change the cgroup that kelp was started in.
+	Unguarded bool
 }
 
 func tryCgroups(ctx context.Context, u User) Cgroups {
 	offer, err := cgroup.Try(ctx)
-	return Cgroups{Offer: offer, Failure: err, EndsAtLogout: offer.UnderSystemd && !systemd.Lingers(u.Name)}
+	return Cgroups{Offer: offer, Failure: err, EndsAtLogout: offer.UnderSystemd && !systemd.Lingers(u.Name),
+		Unguarded: err != nil && cgroup.Unguarded()}
 }
 
 // limits pairs each kind of limit with what becomes of it without its controller.
@@ -75,6 +78,15 @@ func (c Capabilities) checkCgroups() Check {
 		check.Remedy = "start kelp from a login of your own on a host with systemd, or alone in a delegated cgroup"
 	}
 	return check
+}
+
+func (c Capabilities) checkCgroupGuard() []Check {
+	if !c.Cgroups.Unguarded {
+		return nil
+	}
+	return []Check{{Name: "own cgroup", Level: Warning,
+		Detail: "a privileged pod could lift the limits of the cgroup that kelp was started in, or freeze or kill all that runs there",
+		Remedy: "ask the admin to mount " + cgroup.Mount + " with the option nsdelegate"}}
 }
 
 func (c Capabilities) checkLogout() []Check {

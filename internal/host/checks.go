@@ -85,7 +85,7 @@ func (c Capabilities) Checks() []Check {
 	for _, note := range c.NetworkNotes {
 		checks = append(checks, Check{"network", Warning, note, ""})
 	}
-	return slices.Concat(append(checks, c.checkCgroups()), c.checkLogout(), []Check{c.checkAllowance()}, c.Limits.checks(), c.Policy.checks())
+	return slices.Concat(append(checks, c.checkCgroups()), c.checkCgroupGuard(), c.checkLogout(), []Check{c.checkAllowance()}, c.Limits.checks(), c.Policy.checks())
 }
 
 func (c Capabilities) checkNamespaces() Check {
