@@ -29,6 +29,6 @@ func main() {
 	}
 	shim.Run(runtimeType, func(ctx context.Context, id string, events shim.Publisher, stop func()) (shim.Shim, error) {
 		upstream, err := gvisor.New(ctx, id, publisher{events}, stop)
-		return &service{Shim: upstream, id: id, helper: runHelper}, err
+		return &service{Shim: upstream, id: id, helper: runHelper, events: events, oomKills: podOOMKills}, err
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"sync/atomic"
 
 	"github.com/containerd/containerd/mount"
 	"github.com/containerd/containerd/runtime/v2/shim"
@@ -20,6 +21,10 @@ type service struct {
 	shim.Shim
 	id     string
 	helper func(args ...string) error
+	events shim.Publisher
+	// oomKills counts those in the pod, of which earlierKills came before this container.
+	oomKills     func() uint64
+	earlierKills atomic.Uint64
 }
 
 // Create has the bundle fitted to the node before runsc reads it.
@@ -41,6 +46,7 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (create
 	if err := s.helper("fit", r.ID, r.Bundle); err != nil {
 		return nil, err
 	}
+	s.earlierKills.Store(s.oomKills())
 	// The helper has left runsc's settings in the bundle.
 	r.Options, err = typeurl.MarshalAny(&runtimeoptions.Options{TypeUrl: runtimeType + ".options", ConfigPath: filepath.Join(r.Bundle, "runsc.toml")})
 	if err != nil {

@@ -48,7 +48,7 @@ func TestIDsAreHeldForAsLongAsTheSandboxExists(t *testing.T) {
 		{"delete", "", []string{"fit", "create", "delete"}},
 	} {
 		record := &steps{fail: c.fail}
-		s := &service{Shim: record, id: "sandbox", helper: record.run}
+		s := &service{Shim: record, id: "sandbox", helper: record.run, oomKills: podOOMKills}
 		_, err := s.Create(t.Context(), &task.CreateTaskRequest{ID: s.id, Bundle: t.TempDir()})
 		if err == nil {
 			_, err = s.Delete(t.Context(), &task.DeleteRequest{ID: s.id, ExecID: c.exec})
