@@ -17,6 +17,8 @@ const (
 	// Etc holds the plan and the configuration generated from it.
 	Etc  = "/etc/kelp"
 	Plan = Etc + "/node.json"
+	// Registries holds the mirrors, the proxy and the logins for image pulls.
+	Registries = Etc + "/registries.json"
 
 	// Sockets is the one folder that the host side also holds open.
 	Sockets = "/kelp/sockets"

@@ -41,7 +41,7 @@ const (
 // Serve relays a node's registry reads to the host's loopback, until ctx ends.
 // sockets is the node's layout.Sockets, and files has what Files returned.
 func Serve(ctx context.Context, sockets *os.File, files plan.Files) error {
-	settings, err := parse(files[settingsPath].Data)
+	settings, err := parse(files[layout.Registries].Data)
 	if err != nil {
 		return err
 	}

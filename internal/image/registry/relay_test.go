@@ -40,7 +40,7 @@ func start(t *testing.T, dir string, cfg config.Images, env ...string) *Client {
 	done := make(chan error, 1)
 	go func() { done <- Serve(t.Context(), sockets, files) }()
 	t.Cleanup(func() { check(t, errors.Join(<-done, sockets.Close())) })
-	settings, err := parse(files[settingsPath].Data)
+	settings, err := parse(files[layout.Registries].Data)
 	check(t, err)
 	c, err := NewClient(settings, cluster)
 	check(t, err)

@@ -25,7 +25,6 @@ import (
 )
 
 const (
-	settingsPath = layout.Etc + "/registries.json"
 	// maxFileSize bounds each file that is read from the host.
 	maxFileSize = 4 << 20
 	dockerHub   = "docker.io"
@@ -82,12 +81,12 @@ func Files(ctx context.Context, cfg config.Images, env []string) (plan.Files, []
 		s.Logins, notes = logins, append(notes, more...)
 	}
 	data, err := json.Marshal(s)
-	return plan.Files{settingsPath: {Data: data, Secret: true}}, notes, err
+	return plan.Files{layout.Registries: {Data: data, Secret: true}}, notes, err
 }
 
 // Load reads the settings from inside the node.
 func Load() (*Settings, error) {
-	data, err := os.ReadFile(settingsPath)
+	data, err := os.ReadFile(layout.Registries)
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, err
 	}
@@ -98,7 +97,7 @@ func parse(data []byte) (*Settings, error) {
 	var s Settings
 	if len(data) > 0 {
 		if err := json.Unmarshal(data, &s); err != nil {
-			return nil, fmt.Errorf("read %s: %w", settingsPath, err)
+			return nil, fmt.Errorf("read %s: %w", layout.Registries, err)
 		}
 	}
 	return &s, nil

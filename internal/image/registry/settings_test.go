@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"kelp/internal/config"
+	"kelp/internal/layout"
 )
 
 func homeWith(t *testing.T, files map[string]string) []string {
@@ -30,7 +31,7 @@ case $1 in list) echo '{"stored.test": "ann"}';; get) echo '{"Username": "ann", 
 	})
 	files, notes, err := Files(t.Context(), config.Images{HostCredentials: true}, env)
 	check(t, err)
-	s, err := parse(files[settingsPath].Data)
+	s, err := parse(files[layout.Registries].Data)
 	check(t, err)
 	for repository, want := range map[string]Login{
 		"registry-1.docker.io/library/app": {"hub", "pw"},
@@ -44,11 +45,11 @@ case $1 in list) echo '{"stored.test": "ann"}';; get) echo '{"Username": "ann", 
 			t.Errorf("%s: got %v, want %v", repository, got, want)
 		}
 	}
-	if len(notes) != 1 || !strings.Contains(notes[0], "docker-credential-absent is not on PATH") || !files[settingsPath].Secret {
-		t.Errorf("notes %q, secret %v", notes, files[settingsPath].Secret)
+	if len(notes) != 1 || !strings.Contains(notes[0], "docker-credential-absent is not on PATH") || !files[layout.Registries].Secret {
+		t.Errorf("notes %q, secret %v", notes, files[layout.Registries].Secret)
 	}
 	files, _, err = Files(t.Context(), config.Images{}, env)
-	if got := string(files[settingsPath].Data); err != nil || got != "{}" {
+	if got := string(files[layout.Registries].Data); err != nil || got != "{}" {
 		t.Errorf("without opting in, the node gets %s, %v", got, err)
 	}
 }
