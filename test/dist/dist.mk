@@ -3,6 +3,9 @@
 DEBIAN_ROOT := $(dir $(TOOLS))debian-root
 DIST_TEST := $(CURDIR)/build/test-dist
 
+# The manual's commands use it, in make test too.
+TEST_PACKAGES += curl
+
 .PHONY: test-dist
 test-dist: TEST_PACKAGES += debootstrap qemu-user
 test-dist: test-tools $(DEBIAN_ROOT)

@@ -23,6 +23,13 @@ func TestUnderRootlessKit(t *testing.T) {
 	}
 }
 
+// configurePodman suits it to a host with no systemd and no FUSE.
+func (s terminal) configurePodman() {
+	s.t.Helper()
+	s.write(".config/containers/containers.conf", "[engine]\ncgroup_manager = \"cgroupfs\"\nevents_logger = \"none\"\nruntime = \"crun\"\n")
+	s.write(".config/containers/storage.conf", "[storage]\ndriver = \"vfs\"\n")
+}
+
 // The example's image runs a cluster in Podman, and in a pod of another cluster.
 func TestTheNodeImage(t *testing.T) {
 	t.Parallel()
@@ -31,8 +38,7 @@ func TestTheNodeImage(t *testing.T) {
 	s.fetchToolbox()
 	check(t, s.CopyFile("../../examples/nested/Containerfile", "Containerfile"))
 	check(t, s.CopyFile("../../examples/nested/pod.yaml", "pod.yaml"))
-	s.write(".config/containers/containers.conf", "[engine]\ncgroup_manager = \"cgroupfs\"\nevents_logger = \"none\"\nruntime = \"crun\"\n")
-	s.write(".config/containers/storage.conf", "[storage]\ndriver = \"vfs\"\n")
+	s.configurePodman()
 	// crun refuses a host that mounts both versions of cgroups.
 	admin(s).run("! mountpoint -q /sys/fs/cgroup/unified || umount /sys/fs/cgroup/unified")
 	s.run("podman build --network none -t kelp-node:1 -f Containerfile bin")
