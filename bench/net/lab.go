@@ -10,11 +10,10 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
-	"strings"
 	"time"
 
+	"kelp/bench/gauge"
 	"kelp/test/testhost"
 )
 
@@ -185,32 +184,8 @@ func (l *lab) ask(ctx context.Context, address netip.AddrPort, j job) (o outcome
 }
 
 // procDirs finds the processes that have one of words in their arguments.
-func (l *lab) procDirs(words ...string) (dirs []string, _ error) {
-	for _, user := range []*testhost.User{l.near, l.far} {
-		processes, err := user.Processes()
-		if err != nil {
-			return nil, err
-		}
-		for _, p := range processes {
-			if slices.ContainsFunc(words, func(w string) bool { return strings.Contains(strings.Join(p.Args, " "), w) }) {
-				dirs = append(dirs, user.Host.ProcDir(p.PID))
-			}
-		}
-	}
-	return dirs, nil
-}
-
-// cpuTime is how long the processes' threads have run, in the kernel too.
-func cpuTime(procDirs []string) (total time.Duration) {
-	for _, dir := range procDirs {
-		threads, _ := filepath.Glob(dir + "/task/*/schedstat")
-		for _, path := range threads {
-			var ran time.Duration
-			if text, err := os.ReadFile(path); err == nil {
-				_, _ = fmt.Sscan(string(text), &ran)
-			}
-			total += ran
-		}
-	}
-	return total
+func (l *lab) procDirs(words ...string) (gauge.Processes, error) {
+	near, nearErr := gauge.Of(l.near, words...)
+	far, farErr := gauge.Of(l.far, words...)
+	return append(near, far...), errors.Join(nearErr, farErr)
 }

@@ -121,12 +121,12 @@ func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Dura
 		return outcome{}, 0, err
 	}
 	time.Sleep(20 * time.Millisecond) // The last load's queues run dry.
-	before := cpuTime(processes)
+	before := processes.CPUTime()
 	o, err := l.ask(ctx, client, job{Load: t.load, Target: target, Length: l.length})
 	if err == nil && o.Count == 0 {
 		err = errors.New("nothing arrived")
 	}
-	return o, cpuTime(processes) - before, err
+	return o, processes.CPUTime() - before, err
 }
 
 var residentLine = regexp.MustCompile(`VmRSS:\s*(\d+) kB`)

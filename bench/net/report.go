@@ -2,9 +2,10 @@ package main
 
 import (
 	"fmt"
-	"math"
 	"slices"
 	"strings"
+
+	"kelp/bench/gauge"
 )
 
 // report is a Markdown table for each route.
@@ -45,13 +46,13 @@ func (l *lab) report(all results) string {
 func (l *lab) row(f figure, columns []contender, all results) string {
 	row, scores := "| "+f.name+" |", map[string]float64{}
 	for _, c := range columns {
-		samples := slices.Sorted(slices.Values(all[cell{f.route, f.name, c.name}]))
+		samples := all[cell{f.route, f.name, c.name}]
 		if len(samples) == 0 {
 			row += " failed |"
 			continue
 		}
-		score := (samples[len(samples)/2] + samples[(len(samples)-1)/2]) / 2
-		row += fmt.Sprintf(" %s (%s–%s)", number(score), number(samples[0]), number(samples[len(samples)-1]))
+		score := gauge.Median(samples)
+		row += " " + gauge.Spread(samples)
 		if failed := l.rounds - len(samples); failed > 0 {
 			row += fmt.Sprintf(", %d failed", failed)
 		}
@@ -71,11 +72,4 @@ func ratio(a, b float64) string {
 		return " |"
 	}
 	return fmt.Sprintf(" %.2f |", a/b)
-}
-
-func number(x float64) string {
-	if math.Round(x) >= 100 {
-		return fmt.Sprintf("%.0f", x)
-	}
-	return fmt.Sprintf("%.1f", x)
 }

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"kelp/bench/gauge"
 )
 
 // A table has a row for each kind of pod. The first is what the others are compared with.
@@ -30,15 +32,10 @@ func (t table) markdown(title string) string {
 		fmt.Fprintf(&b, "| %s |", r.name)
 		for _, image := range imageSet {
 			all := r.byImage[image.Name]
-			fmt.Fprintf(&b, " %d (%d–%d) | %.2f |", median(all).Milliseconds(), slices.Min(all).Milliseconds(), slices.Max(all).Milliseconds(),
-				median(all).Seconds()/median(t[0].byImage[image.Name]).Seconds())
+			fmt.Fprintf(&b, " %d (%d–%d) | %.2f |", gauge.Median(all).Milliseconds(), slices.Min(all).Milliseconds(), slices.Max(all).Milliseconds(),
+				gauge.Median(all).Seconds()/gauge.Median(t[0].byImage[image.Name]).Seconds())
 		}
 		b.WriteString("\n")
 	}
 	return b.String()
-}
-
-func median(samples []time.Duration) time.Duration {
-	sorted := slices.Sorted(slices.Values(samples))
-	return (sorted[len(sorted)/2] + sorted[(len(sorted)-1)/2]) / 2
 }
