@@ -10,8 +10,10 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"syscall"
 
+	"kelp/internal/kube/backup"
 	"kelp/internal/kube/containerd"
 	"kelp/internal/kube/controlplane"
 	"kelp/internal/kube/kubectl"
@@ -61,6 +63,8 @@ func run(args []string) error {
 		return containerd.Run(ctx, n, supervisor.Ready)
 	case "stop-pods":
 		return node.StopPods(ctx)
+	case "snapshot":
+		return backup.Save(ctx, n, os.Stdout, slices.Contains(args, "--volumes"))
 	case "image-load":
 		return answer(nodeapi.LoadImages(ctx, n, args[1:], os.Stdin))
 	case "image-list":

@@ -108,7 +108,7 @@ State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/ke
 	_ = root.RegisterFlagCompletionFunc("name", completeNames)
 	root.AddCommand(
 		a.up(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
-		a.kubectl(), a.kubeconfig(), a.shell(), a.image(), a.service(), a.version(),
+		a.kubectl(), a.kubeconfig(), a.shell(), a.image(), a.snapshot(), a.service(), a.version(),
 	)
 	root.InitDefaultCompletionCmd()
 	for _, cmd := range root.Commands() {

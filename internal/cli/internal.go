@@ -37,14 +37,22 @@ func runInternal(args []string, streams Streams) (code int, ok bool) {
 	case role == host.TrialEntry && len(args) == 2:
 		err = host.RunTrials(context.Background(), args[1], streams.Out)
 	case role == cluster.RemoveEntry && len(args) == 2:
-		if err := cluster.Remove(args[1]); err != nil {
-			printf(streams.Err, "%v\n", err)
-			return 1, true
-		}
+		return plainly(streams, cluster.Remove(args[1])), true
+	case role == cluster.ExtractEntry && len(args) == 3:
+		return plainly(streams, cluster.Extract(streams.In, args[1], args[2])), true
 	default:
 		return 0, false
 	}
 	return supervise.Fatal(streams.Err, err), true
+}
+
+// plainly ends a role whose parent shows its error as it is.
+func plainly(streams Streams, err error) (code int) {
+	if err == nil {
+		return 0
+	}
+	printf(streams.Err, "%v\n", err)
+	return 1
 }
 
 func daemon(name string, run func(context.Context) error) error {

@@ -81,15 +81,15 @@ func checkDestination(home state.Home, file string) error {
 
 // capture writes a snapshot of what the node sends.
 func capture(ctx context.Context, c state.Cluster, m snapshot.Manifest, w io.Writer) (*snapshot.Summary, error) {
-	command := "snapshot"
+	var args []string
 	if m.Volumes {
-		command = "snapshot-volumes"
+		args = append(args, "--volumes")
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	fromNode, toHost := io.Pipe()
 	defer fromNode.Close()
-	go func() { toHost.CloseWithError(runKube(ctx, c, command, nil, toHost)) }()
+	go func() { toHost.CloseWithError(runKube(ctx, c, "snapshot", nil, toHost, args...)) }()
 	s, err := snapshot.Write(w, m, fromNode)
 	if err != nil {
 		return nil, err

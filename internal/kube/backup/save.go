@@ -50,7 +50,7 @@ func Save(ctx context.Context, n *plan.Node, w io.Writer, volumes bool) error {
 }
 
 func connect(ctx context.Context) (*clientv3.Client, error) {
-	return clientv3.New(clientv3.Config{Context: ctx, Endpoints: []string{"unix://" + layout.Run + "/etcd.sock"}, Logger: zap.NewNop()})
+	return clientv3.New(clientv3.Config{Context: ctx, Endpoints: []string{"unix://" + layout.EtcdSocket}, Logger: zap.NewNop()})
 }
 
 // nodeKeys starts the key of each Node.
