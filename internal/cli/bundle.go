@@ -38,7 +38,7 @@ func (a *app) writeBundle(ctx context.Context, c state.Cluster) error {
 		return fmt.Errorf("write %s in the current folder: %w", name, err)
 	}
 	done()
-	a.progress.say("Secrets are taken out; the names of hosts, users, paths and objects are not. Read it before you share it.")
+	a.progress.Note("secrets are taken out, but not the names of hosts, users, paths and objects; read it before you share it")
 	printf(a.Out, "%s\n", name)
 	return nil
 }

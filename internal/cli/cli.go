@@ -111,6 +111,7 @@ State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/ke
 		a.kubectl(), a.kubeconfig(), a.shell(), a.image(), a.snapshot(), a.service(), a.version(),
 	)
 	root.InitDefaultCompletionCmd()
+	guide(root)
 	for _, cmd := range root.Commands() {
 		if cmd.HasSubCommands() && !cmd.Runnable() {
 			// Cobra would answer a wrong subcommand with help and success.

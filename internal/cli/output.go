@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
@@ -47,9 +48,12 @@ func (f *format) print(out io.Writer, data any, text func(io.Writer)) error {
 		encoder.SetEscapeHTML(false)
 		return encoder.Encode(data)
 	}
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	var laidOut strings.Builder
+	table := tabwriter.NewWriter(&laidOut, 0, 0, 2, ' ', 0)
 	text(table)
-	return table.Flush()
+	_ = table.Flush() // It writes to memory.
+	_, err := io.WriteString(out, fit(out, laidOut.String()))
+	return err
 }
 
 // printf is for output whose failure nothing could be done about.

@@ -61,6 +61,7 @@ func (p *progress) Note(text string) { p.say("Note: " + text) }
 func (p *progress) say(text string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	text = fit(p.out, text)
 	if len(p.active) > 0 {
 		text = clearLine + text
 	}

@@ -142,7 +142,7 @@ secrets taken out.`,
 			if len(args) == 1 {
 				name, err := cluster.FindLog(args[0])
 				if err != nil {
-					return usageError{err}
+					return usagef("%w\nFor a pod's log: %s", err, cluster.Command(c, "kubectl logs POD"))
 				}
 				o.Components = []string{name}
 			}

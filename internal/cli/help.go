@@ -1,0 +1,41 @@
+package cli
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+)
+
+// helpGroups head the help. Any other command is listed after them.
+var helpGroups = []struct{ title, commands string }{
+	{"Run a cluster:", "up down delete list"},
+	{"Use it:", "kubectl kubeconfig image shell"},
+	{"Add hosts, and keep it safe:", "token join snapshot service"},
+	{"Find a fault:", "status logs doctor"},
+}
+
+// otherWords are what a user of other tools types, by the command they mean.
+var otherWords = map[string]string{
+	"up":      "start create init",
+	"down":    "stop",
+	"delete":  "rm remove destroy",
+	"kubectl": "get apply describe run create exec",
+	"shell":   "ssh exec",
+	"image":   "load",
+}
+
+// guide helps a newcomer to find the right one of root's commands.
+func guide(root *cobra.Command) {
+	for _, group := range helpGroups {
+		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title})
+	}
+	for _, cmd := range root.Commands() {
+		cmd.SuggestFor = strings.Fields(otherWords[cmd.Name()])
+		for _, group := range helpGroups {
+			if slices.Contains(strings.Fields(group.commands), cmd.Name()) {
+				cmd.GroupID = group.title
+			}
+		}
+	}
+}
