@@ -14,6 +14,7 @@ import (
 	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/plan"
+	"kelp/internal/subpath"
 )
 
 // Loan is what a node borrows.
@@ -42,7 +43,7 @@ func For(cfg config.Config) (Loan, error) {
 		}
 	}
 	for _, m := range cfg.Mounts {
-		if slices.ContainsFunc(l.Mounts, func(ours config.Mount) bool { return config.Within(m.Node, ours.Node) && m.Node != m.Host }) {
+		if slices.ContainsFunc(l.Mounts, func(ours config.Mount) bool { return subpath.Within(m.Node, ours.Node) && m.Node != m.Host }) {
 			return l, fmt.Errorf("mount %s: runtime: crun and cdi need the host's own files at %s; mount it at another path", m.Host, m.Node)
 		}
 	}

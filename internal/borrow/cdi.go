@@ -18,6 +18,7 @@ import (
 	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/plan"
+	"kelp/internal/subpath"
 )
 
 // addDevices gives the node a spec for each device, and the files that it names.
@@ -139,7 +140,7 @@ func (l *Loan) addPath(host string, readOnly bool) (string, error) {
 		return "", err
 	}
 	// A GPU's spec names a hundred libraries, and one mount holds them all.
-	if config.Within(real, "/usr") {
+	if subpath.Within(real, "/usr") {
 		l.addSystem()
 		return real, nil
 	}

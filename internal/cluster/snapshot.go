@@ -11,9 +11,9 @@ import (
 	"time"
 
 	"kelp/internal/atomicfile"
-	"kelp/internal/config"
 	"kelp/internal/snapshot"
 	"kelp/internal/state"
+	"kelp/internal/subpath"
 	"kelp/internal/version"
 )
 
@@ -73,7 +73,7 @@ func checkDestination(home state.Home, file string) error {
 		path, _ = filepath.EvalSymlinks(path) // A missing folder is reported when it is written to.
 		return path
 	}
-	if config.Within(real(filepath.Dir(file)), real(string(home))) {
+	if subpath.Within(real(filepath.Dir(file)), real(string(home))) {
 		return fmt.Errorf("%s is in kelp's state folder, and could go with the cluster; save it elsewhere", file)
 	}
 	return nil

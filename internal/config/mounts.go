@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"kelp/internal/subpath"
 )
 
 // Mount shows a host folder or file in the node, for hostPath volumes.
@@ -80,7 +82,7 @@ var (
 
 // Check says what is wrong with a resolved mount.
 func (m Mount) Check() error {
-	covers := func(p string) bool { return Within(p, m.Node) }
+	covers := func(p string) bool { return subpath.Within(p, m.Node) }
 	switch {
 	case m.Host == "":
 		return errors.New("host is required")
@@ -89,7 +91,7 @@ func (m Mount) Check() error {
 	case !filepath.IsAbs(m.Node):
 		return fmt.Errorf("the path in the node, %q, must start with /", m.Node)
 	case slices.ContainsFunc(uncoverable, covers),
-		slices.ContainsFunc(reserved, func(p string) bool { return covers(p) || Within(m.Node, p) }):
+		slices.ContainsFunc(reserved, func(p string) bool { return covers(p) || subpath.Within(m.Node, p) }):
 		return fmt.Errorf("the node needs %s for itself; mount %s at another path, such as /mnt/host", m.Node, m.Host)
 	}
 	return nil
@@ -114,9 +116,4 @@ func (c *Config) validateMounts() error {
 		seen[m.Node] = true
 	}
 	return errors.Join(errs...)
-}
-
-// Within reports whether path is dir or lies below it. Both must be clean.
-func Within(path, dir string) bool {
-	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
 }

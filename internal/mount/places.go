@@ -8,6 +8,8 @@ import (
 	"slices"
 
 	"github.com/moby/sys/mountinfo"
+
+	"kelp/internal/subpath"
 )
 
 // Places lists where the file at path shows at or below the mount point dir,
@@ -26,13 +28,13 @@ func Places(path, dir string) ([]string, error) {
 	var places []string
 	// The table has covered mounts too, so each guess is checked against the file.
 	for _, holder := range mounts {
-		inHolder, ok := below(holder.Mountpoint, path)
+		inHolder, ok := subpath.Rel(path, holder.Mountpoint)
 		if !ok {
 			continue
 		}
 		for _, m := range mounts {
-			point, underDir := below(dir, m.Mountpoint)
-			rest, holds := below(m.Root, filepath.Join(holder.Root, inHolder))
+			point, underDir := subpath.Rel(m.Mountpoint, dir)
+			rest, holds := subpath.Rel(filepath.Join(holder.Root, inHolder), filepath.Clean(m.Root))
 			if !underDir || !holds || m.Major != holder.Major || m.Minor != holder.Minor {
 				continue
 			}
@@ -43,9 +45,4 @@ func Places(path, dir string) ([]string, error) {
 	}
 	slices.Sort(places)
 	return slices.Compact(places), nil
-}
-
-func below(dir, path string) (rel string, ok bool) {
-	rel, err := filepath.Rel(dir, path)
-	return rel, err == nil && filepath.IsLocal(rel)
 }

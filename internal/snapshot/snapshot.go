@@ -21,6 +21,7 @@ import (
 	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/net/addrs"
+	"kelp/internal/subpath"
 )
 
 // Format is the version of the file that this kelp writes. It reads every
@@ -85,7 +86,7 @@ var (
 
 // IsVolume reports whether a clean path in the node is one that only pods write to.
 func IsVolume(file string) bool {
-	within := func(dir string) bool { return config.Within(file, dir) }
+	within := func(dir string) bool { return subpath.Within(file, dir) }
 	return within(layout.Volumes) || within(layout.Kept) ||
 		within(layout.Var) && !slices.Contains(passages, file) && !slices.ContainsFunc(nodeOwn, within)
 }

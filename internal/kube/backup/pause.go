@@ -14,9 +14,9 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"github.com/prometheus/procfs"
 
-	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/snapshot"
+	"kelp/internal/subpath"
 )
 
 // stopTime is how long a process that is held up in the kernel may take to stop.
@@ -107,7 +107,7 @@ func mountsVolume(pid int, data *mountinfo.Info) bool {
 	mounts, _ := mountinfo.GetMountsFromReader(table, nil)
 	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool {
 		return m.Major == data.Major && m.Minor == data.Minor && strings.HasPrefix(m.Options, "rw") &&
-			config.Within(m.Root, data.Root) && snapshot.IsVolume(path.Join(layout.Var, strings.TrimPrefix(m.Root, data.Root)))
+			subpath.Within(m.Root, data.Root) && snapshot.IsVolume(path.Join(layout.Var, strings.TrimPrefix(m.Root, data.Root)))
 	})
 }
 

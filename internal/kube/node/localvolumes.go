@@ -8,6 +8,7 @@ import (
 	"k8s.io/kubernetes/pkg/volume"
 
 	"kelp/internal/config"
+	"kelp/internal/subpath"
 )
 
 // localPlugin is all that upstream's plugin for local volumes is.
@@ -39,7 +40,7 @@ func (s sparing) NewMounter(spec *volume.Spec, pod *corev1.Pod) (volume.Mounter,
 	if pv, hostUsers := spec.PersistentVolume, pod.Spec.HostUsers; pv != nil && pv.Spec.Local != nil && hostUsers != nil && !*hostUsers {
 		path, _ := filepath.EvalSymlinks(pv.Spec.Local.Path) // Upstream reports one that is missing.
 		for _, m := range s.mounts {
-			if top, err := filepath.EvalSymlinks(m.Node); err == nil && path != "" && (config.Within(path, top) || config.Within(top, path)) {
+			if top, err := filepath.EvalSymlinks(m.Node); err == nil && path != "" && (subpath.Within(path, top) || subpath.Within(top, path)) {
 				return nil, fmt.Errorf("%s cannot be given to a pod with hostUsers: false: it is on the host's disk, which the node cannot ID-map, "+
 					"and kelp changes no owners in a --mount; use a claim of the default StorageClass, or remove hostUsers: false", path)
 			}

@@ -16,6 +16,7 @@ import (
 	"kelp/internal/runtime/idpool"
 	"kelp/internal/runtime/owners"
 	"kelp/internal/runtime/spec"
+	"kelp/internal/subpath"
 )
 
 // fit rewrites a bundle, whose root is mounted, so that runsc can run it here.
@@ -86,7 +87,7 @@ func giveSandbox(s *specs.Spec, bundle string) error {
 func lendMappings(s *specs.Spec, b idpool.Block) {
 	s.Linux.UIDMappings, s.Linux.GIDMappings = b.UIDs(), b.GIDs()
 	for i := range s.Mounts {
-		if m := &s.Mounts[i]; config.Within(m.Source, layout.ContainerdRoot) {
+		if m := &s.Mounts[i]; subpath.Within(m.Source, layout.ContainerdRoot) {
 			m.UIDMappings, m.GIDMappings = b.UIDs(), b.GIDs()
 		}
 	}

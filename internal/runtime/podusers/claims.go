@@ -10,10 +10,10 @@ import (
 	"sync"
 
 	"kelp/internal/atomicfile"
-	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/runtime/idpool"
 	"kelp/internal/runtime/owners"
+	"kelp/internal/subpath"
 )
 
 // claims passes persistent volumes between pods with different IDs. A volume's
@@ -42,7 +42,7 @@ type holding struct {
 // family names the volumes that may share files with the one at root, and starts
 // the names of their files. The provisioner's share none, and any others may.
 func family(root string) string {
-	if config.Within(root, layout.Volumes) {
+	if subpath.Within(root, layout.Volumes) {
 		return hash(root)
 	}
 	return "other"
@@ -63,7 +63,7 @@ func (c *claims) use(root string, p *pod, running func(sandbox string) bool) err
 	}
 	for file, user := range users {
 		switch {
-		case user.Sandbox == p.sandbox && config.Within(root, user.Path):
+		case user.Sandbox == p.sandbox && subpath.Within(root, user.Path):
 			return nil
 		case !running(user.Sandbox):
 			if err := os.Remove(file); err != nil {

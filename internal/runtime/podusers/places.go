@@ -9,7 +9,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"kelp/internal/config"
+	"kelp/internal/subpath"
 )
 
 // place is where a file really is, whatever bind mounts lead to it.
@@ -21,11 +21,8 @@ type place struct {
 
 // below returns the path of p from dir, which is "." for dir itself.
 func (p place) below(dir place) (rel string, ok bool) {
-	if p.device != dir.device || !config.Within(p.path, dir.path) {
-		return "", false
-	}
-	rel, err := filepath.Rel(dir.path, p.path)
-	return rel, err == nil
+	rel, ok = subpath.Rel(p.path, dir.path)
+	return rel, ok && p.device == dir.device
 }
 
 // mountTable is the node's mounts, by ID.
@@ -51,7 +48,7 @@ func (t mountTable) locate(path string) (place, *mountinfo.Info, error) {
 		return place{}, nil, &os.PathError{Op: "statx", Path: path, Err: err}
 	}
 	m := t[st.Mnt_id]
-	if m == nil || !config.Within(path, m.Mountpoint) {
+	if m == nil || !subpath.Within(path, m.Mountpoint) {
 		return place{}, nil, fmt.Errorf("the mount of %s is not in the node's table", path)
 	}
 	root := strings.TrimSuffix(m.Root, "//deleted")

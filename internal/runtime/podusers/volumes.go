@@ -11,9 +11,9 @@ import (
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/runtime/owners"
+	"kelp/internal/subpath"
 )
 
 // kind says whose a volume's files are, and so whether their owners may change.
@@ -45,11 +45,11 @@ var nodeData = []string{layout.KubeletRoot, layout.ContainerdRoot, layout.Etcd, 
 
 // forVolumes reports whether a path in the node's data is there only for pods.
 func forVolumes(path string) bool {
-	return config.Within(path, layout.Kept) || path != "" && !slices.ContainsFunc(nodeData, func(dir string) bool { return nested(path, dir) })
+	return subpath.Within(path, layout.Kept) || path != "" && !slices.ContainsFunc(nodeData, func(dir string) bool { return nested(path, dir) })
 }
 
 // nested reports whether either path is, or lies below, the other.
-func nested(a, b string) bool { return config.Within(a, b) || config.Within(b, a) }
+func nested(a, b string) bool { return subpath.Within(a, b) || subpath.Within(b, a) }
 
 // volume is the volume that a mount shows all or a part of.
 type volume struct {
@@ -96,7 +96,7 @@ func (m *Manager) prepareMounts(ctx context.Context, p *pod, mounts []*cri.Mount
 
 // mayBeClaim spares most ordinary pods the reading of the mount table.
 func mayBeClaim(p *pod, source string) bool {
-	return source != "" && (!config.Within(source, p.dir) || kindOf(source) == claimed || config.Within(source, p.dir+"/volume-subpaths"))
+	return source != "" && (!subpath.Within(source, p.dir) || kindOf(source) == claimed || subpath.Within(source, p.dir+"/volume-subpaths"))
 }
 
 // give makes one mount's files the pod's: by a mapping, which stays in mount
