@@ -12,6 +12,7 @@ import (
 	"kelp/internal/host"
 	"kelp/internal/keeper"
 	"kelp/internal/net/agent"
+	"kelp/internal/net/mesh"
 	"kelp/internal/supervise"
 	"kelp/internal/userns"
 )
@@ -34,6 +35,8 @@ func runInternal(args []string, streams Streams) (code int, ok bool) {
 		_, err = io.Copy(io.Discard, streams.In)
 	case role == agent.Word:
 		err = daemon("kelp-agent", agent.Main)
+	case role == mesh.Word:
+		err = daemon("kelp-mesh", mesh.Main)
 	case role == host.TrialEntry && len(args) == 2:
 		err = host.RunTrials(context.Background(), args[1], streams.Out)
 	case role == cluster.RemoveEntry && len(args) == 2:

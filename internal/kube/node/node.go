@@ -19,6 +19,7 @@ import (
 	"kelp/internal/kube/client"
 	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
+	"kelp/internal/net/mesh/roster"
 	"kelp/internal/net/policy"
 	"kelp/internal/net/publish"
 	"kelp/internal/plan"
@@ -67,6 +68,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	parts.Go("storage", func(ctx context.Context) error { return volumes.Run(ctx, factory) })
 	parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
 	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
+	parts.Go("mesh", func(ctx context.Context) error { return roster.Run(ctx, n, factory) })
 	parts.Go("kube-proxy", func(ctx context.Context) error {
 		// It would look for its node only once a second.
 		if err := new(client.Startup).Await(ctx, "the node to register", func(ctx context.Context) error {

@@ -57,6 +57,9 @@ func (f Family) Client() netip.Addr { return nth(f.Nodes, 3) }
 // endpoint behind DNSService.
 func (f Family) DNS() netip.Addr { return nth(f.Nodes, 4) }
 
+// MeshHop is the node's next hop towards the other nodes.
+func (f Family) MeshHop() netip.Addr { return nth(f.Nodes, 5) }
+
 const firstNode = 10
 
 // Node is the InternalIP of the node with this index, counted from 0.

@@ -24,6 +24,7 @@ import (
 	"kelp/internal/net/egress"
 	"kelp/internal/net/gateway"
 	"kelp/internal/net/ingress"
+	"kelp/internal/net/inquiry"
 	"kelp/internal/net/netns"
 	"kelp/internal/net/poll"
 	"kelp/internal/net/ports"
@@ -47,12 +48,20 @@ type Settings struct {
 	Intercept bool
 	Network   config.Network
 	APIPort   uint16
+	// JoinAddress is where other hosts reach the API, if they may.
+	JoinAddress netip.AddrPort
+}
+
+// Status is the agent's state.
+type Status struct {
+	Ports []ports.Result `json:"ports"`
+	Flows quota.Usage    `json:"flows"`
 }
 
 // Files are what the keeper holds open for one agent after another.
 type Files struct {
 	// Gateway is the namespace, Control the listener for the node, and Status
-	// one end of a StatusPair.
+	// one end of an inquiry.Pair.
 	Gateway, Control, Status *os.File
 }
 
@@ -137,8 +146,14 @@ func (a *agent) start(ctx context.Context) error {
 		return fmt.Errorf("serve DNS in the gateway: %w", err)
 	}
 	address := netip.AddrPortFrom(reach.Loopback(netip.IPv4Unspecified()), a.APIPort)
-	if err := a.serveAPI(ctx, api, address); err != nil {
+	if err := a.serveAPI(ctx, api, address, true); err != nil {
 		return err
+	}
+	// Strangers get none of the connections that are kept for the owner.
+	if a.JoinAddress.IsValid() && !a.JoinAddress.Addr().IsLoopback() {
+		if err := a.serveAPI(ctx, published, a.JoinAddress, false); err != nil {
+			return err
+		}
 	}
 	c := newControl(ingress.NewPublisher(published, a.Network, address).Reconcile)
 	listener, err := net.FileListener(a.files.Control)
@@ -147,7 +162,7 @@ func (a *agent) start(ctx context.Context) error {
 	}
 	a.group.Go(func() error { return c.serve(ctx, listener) })
 	a.group.Go(func() error {
-		return serveStatus(ctx, a.files.Status, func() Status { return Status{Ports: c.results(), Flows: flows.Usage()} })
+		return inquiry.Serve(ctx, a.files.Status, func() Status { return Status{Ports: c.results(), Flows: flows.Usage()} })
 	})
 	a.group.Go(func() error { return reportRefusals(ctx, flows) })
 	slog.Info("serving", "api", address, "flowLimit", limits.Flows)
@@ -171,13 +186,15 @@ func (a *agent) run(ctx context.Context, loop *poll.Loop, inGateway bool) {
 	})
 }
 
-func (a *agent) serveAPI(ctx context.Context, server *ingress.Server, address netip.AddrPort) error {
+func (a *agent) serveAPI(ctx context.Context, server *ingress.Server, address netip.AddrPort, ownerOnly bool) error {
 	target := netip.AddrPortFrom(a.Spec.Addresses.IPv4.Node(a.Spec.Index), layout.APIPort)
-	switch err := server.Listen(ctx, ports.TCP, address, ingress.Route{Targets: []netip.AddrPort{target}, OwnerOnly: true}); {
+	switch err := server.Listen(ctx, ports.TCP, address, ingress.Route{Targets: []netip.AddrPort{target}, OwnerOnly: ownerOnly}); {
 	case err == nil:
 		return nil
 	case errors.Is(err, unix.EADDRINUSE):
 		return fmt.Errorf("listen for the API on %s: another program has that port; stop it, or set apiServer.port", address)
+	case errors.Is(err, unix.EADDRNOTAVAIL):
+		return fmt.Errorf("listen for the API on %s: the host does not have that address; give one that it has to --advertise-address", address)
 	case errors.Is(err, unix.EACCES):
 		return fmt.Errorf("listen for the API on %s: the host does not allow this user that port; set a higher apiServer.port", address)
 	default:

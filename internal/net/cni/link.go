@@ -14,6 +14,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"kelp/internal/layout"
 )
 
 // LinkPrefix starts the name of the node's end of every pod's link.
@@ -68,6 +70,12 @@ func connect(a Attachment, c *config, nsPath, ifName string) error {
 	if uplink, err := node.LinkByName("eth0"); err == nil && uplink.Attrs().GSOIPv4MaxSize > 0 {
 		size := int(uplink.Attrs().GSOIPv4MaxSize)
 		if err := errors.Join(node.LinkSetGSOIPv4MaxSize(veth, size), pod.LinkSetGSOIPv4MaxSize(peer, size)); err != nil {
+			return fmt.Errorf("set the packet size of the pod's link: %w", err)
+		}
+	}
+	if mesh, err := node.LinkByName(layout.MeshLink); err == nil {
+		count := int(mesh.Attrs().GSOMaxSegs)
+		if err := errors.Join(node.LinkSetGSOMaxSegs(veth, count), pod.LinkSetGSOMaxSegs(peer, count)); err != nil {
 			return fmt.Errorf("set the packet size of the pod's link: %w", err)
 		}
 	}

@@ -1,6 +1,6 @@
 // Package packet reads and writes the few packets that the agent handles
-// itself: the first SYN of a connection, refusals, and echoes. Everything else
-// stays in the kernel. Input comes from pods, and may be anything.
+// itself: the first SYN of a connection, refusals, and echoes; and it readies
+// packets for the mesh. Input comes from pods, and may be anything.
 package packet
 
 import (
@@ -58,13 +58,21 @@ func seal(payload []byte, offset int, src, dst netip.Addr, protocol byte) {
 	payload[offset], payload[offset+1] = 0, 0
 	total := sum(payload)
 	if protocol != protoICMP {
-		s, d, skip := src.As16(), dst.As16(), 16-src.BitLen()/8
-		total += sum(s[skip:]) + sum(d[skip:]) + uint64(protocol) + uint64(len(payload))
+		total += pseudoHeader(src, dst, protocol, len(payload))
 	}
 	be.PutUint16(payload[offset:], fold(total))
 }
 
+func pseudoHeader(src, dst netip.Addr, protocol byte, size int) uint64 {
+	s, d, skip := src.As16(), dst.As16(), 16-src.BitLen()/8
+	return sum(s[skip:]) + sum(d[skip:]) + uint64(protocol) + uint64(size)
+}
+
 func sum(b []byte) (total uint64) {
+	for ; len(b) >= 8; b = b[8:] {
+		words := be.Uint64(b)
+		total += words>>32 + words&0xffffffff
+	}
 	for ; len(b) >= 2; b = b[2:] {
 		total += uint64(be.Uint16(b))
 	}

@@ -38,8 +38,11 @@ type cluster struct {
 // first, so that it keeps a port that two ask for.
 func claims(n *plan.Node, in cluster) []claim {
 	var all []claim
-	for _, s := range in.services {
-		all = append(all, serviceClaims(n, s, in.slices)...)
+	// A sibling's ports on the host are those that the first node has taken.
+	if !n.Sibling {
+		for _, s := range in.services {
+			all = append(all, serviceClaims(n, s, in.slices)...)
+		}
 	}
 	for _, pod := range in.pods {
 		if pod.Spec.NodeName == n.Name && pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed {

@@ -33,6 +33,13 @@ func prefixes(ranges ...string) []netip.Prefix {
 	return parsed
 }
 
+// Ordinary reports whether a is outside all that is denied in any cluster or by
+// default.
+func Ordinary(a netip.Addr) bool {
+	covers := func(r netip.Prefix) bool { return r.Contains(a) }
+	return a.IsValid() && a.Zone() == "" && !slices.ContainsFunc(never, covers) && !slices.ContainsFunc(byDefault, covers)
+}
+
 // Policy is the rules of one cluster.
 type Policy struct {
 	addresses addrs.Plan

@@ -1,7 +1,6 @@
 package relay
 
 import (
-	"encoding/binary"
 	"net/netip"
 	"unsafe"
 
@@ -94,11 +93,8 @@ func (b *Batch) Destination(i int) netip.AddrPort {
 		return netip.AddrPort{}
 	}
 	h, value := (*unix.Cmsghdr)(unsafe.Pointer(&extra[0])), extra[unix.SizeofCmsghdr:]
-	switch {
-	case h.Level == unix.SOL_IP && h.Type == unix.IP_PKTINFO:
-		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(value[8:])), 0)
-	case h.Level == unix.SOL_IPV6 && h.Type == unix.IPV6_PKTINFO:
-		return netip.AddrPortFrom(netip.AddrFrom16([16]byte(value)), 0)
+	if to := sock.PacketInfo(h, value); to.IsValid() {
+		return netip.AddrPortFrom(to, 0)
 	}
 	var a sock.Addr
 	copy(a[:], value)
@@ -170,13 +166,11 @@ func (b *Batch) pack(o *Outlet, first, end int) []message {
 		h.SetIovlen(run)
 		extra := b.outExtra[count].data[:0]
 		if run > 1 {
-			var segment [2]byte
-			binary.NativeEndian.PutUint16(segment[:], uint16(size))
-			extra = appendControl(extra, unix.SOL_UDP, unix.UDP_SEGMENT, segment[:])
+			extra = sock.AppendSegment(extra, size)
 		}
 		if o.To.IsValid() {
 			h.Name, h.Namelen = &b.to[0], b.to.Set(o.To)
-			extra = appendSource(extra, o.From)
+			extra = sock.AppendSource(extra, o.From)
 		}
 		if len(extra) > 0 {
 			h.Control = &extra[0]
@@ -185,27 +179,6 @@ func (b *Batch) pack(o *Outlet, first, end int) []message {
 		first += run
 	}
 	return b.out[:count]
-}
-
-func appendSource(extra []byte, from netip.Addr) []byte {
-	if from.Is4() {
-		var info [unix.SizeofInet4Pktinfo]byte
-		*(*[4]byte)(info[4:]) = from.As4()
-		return appendControl(extra, unix.SOL_IP, unix.IP_PKTINFO, info[:])
-	}
-	var info [unix.SizeofInet6Pktinfo]byte
-	*(*[16]byte)(info[:]) = from.As16()
-	return appendControl(extra, unix.SOL_IPV6, unix.IPV6_PKTINFO, info[:])
-}
-
-func appendControl(extra []byte, level, kind int32, value []byte) []byte {
-	start := len(extra)
-	extra = extra[:start+unix.CmsgSpace(len(value))]
-	h := (*unix.Cmsghdr)(unsafe.Pointer(&extra[start]))
-	h.Level, h.Type = level, kind
-	h.SetLen(unix.CmsgLen(len(value)))
-	copy(extra[start+unix.SizeofCmsghdr:], value)
-	return extra
 }
 
 func messages(trap uintptr, fd int, list []message) (int, unix.Errno) {

@@ -23,9 +23,11 @@ import (
 
 	"kelp/internal/config"
 	"kelp/internal/layout"
+	"kelp/internal/member"
 	"kelp/internal/net/addrs"
 	"kelp/internal/net/agent"
 	"kelp/internal/net/gateway"
+	"kelp/internal/net/mesh"
 	"kelp/internal/net/netns"
 	"kelp/internal/net/ports"
 	"kelp/internal/plan"
@@ -37,6 +39,7 @@ import (
 // the keeper, and the tests make the node's sockets themselves.
 
 const (
+	program    = "uplink.test"
 	keeperWord = "test-keeper"
 	apiPort    = 16443
 	patience   = 60 * time.Second
@@ -59,6 +62,8 @@ func TestMain(m *testing.M) {
 	switch {
 	case slices.Contains(os.Args, agent.Word):
 		err = agent.Main(context.Background())
+	case slices.Contains(os.Args, mesh.Word):
+		err = mesh.Main(context.Background())
 	case slices.Contains(os.Args, keeperWord):
 		err = playKeeper()
 	default:
@@ -74,6 +79,8 @@ type rigOptions struct {
 	Network   config.Network
 	NoTProxy  bool
 	OpenFiles int
+	Self      member.Member
+	Mesh      *member.Mesh
 	prepare   func(*rig)
 }
 
@@ -102,8 +109,8 @@ func playKeeper() error {
 		intercept = func(*gateway.Gateway) error { return gateway.ErrNoTProxy }
 	}
 	ctx := context.Background()
-	link, err := connect(ctx, Options{NodePID: node.Process.Pid, APIPort: apiPort, Sockets: home,
-		Plan: &plan.Node{Addresses: testAddresses, Config: config.Config{Network: o.Network}}}, intercept)
+	link, err := connect(ctx, Options{NodePID: node.Process.Pid, APIPort: apiPort, Sockets: home, Mesh: o.Mesh,
+		Plan: &plan.Node{Index: o.Self.Index, Member: &o.Self, Addresses: testAddresses, Config: config.Config{Network: o.Network}}}, intercept)
 	if err != nil {
 		return out.Encode(keeperReport{Failure: err.Error()})
 	}
@@ -134,6 +141,7 @@ type rig struct {
 	log        lockedText
 	ask        *json.Encoder
 	answers    *json.Decoder
+	sockets    string
 	ports      *ports.Client
 }
 
@@ -154,18 +162,28 @@ func (l *lockedText) String() string {
 	return l.text.String()
 }
 
-// startKeeper returns once the keeper has connected the node, or failed to.
-func startKeeper(t *testing.T, o rigOptions) *rig {
+func startHosts(t *testing.T, names ...string) []*testhost.Host {
 	t.Helper()
 	if os.Geteuid() != 0 {
 		t.Skip("making test hosts needs root")
 	}
 	t.Parallel()
-	r := &rig{T: t}
-	network, hosts := testhost.Start(t, "host", "peer")
-	r.network, r.host, r.peer = network, hosts[0], hosts[1]
-	r.user = must(r.host.AddUser("ann", testhost.UserOptions{SubIDs: testhost.NoSubIDs}))(t)
-	program := must(network.Install("/proc/self/exe", "uplink.test"))(t)
+	network, hosts := testhost.Start(t, names...)
+	must(network.Install("/proc/self/exe", program))(t)
+	return hosts
+}
+
+// startKeeper returns once the keeper has connected the node, or failed to.
+func startKeeper(t *testing.T, o rigOptions) *rig {
+	t.Helper()
+	hosts := startHosts(t, "host", "peer")
+	return startKeeperOn(t, hosts[0], hosts[1], o)
+}
+
+func startKeeperOn(t *testing.T, host, peer *testhost.Host, o rigOptions) *rig {
+	t.Helper()
+	r := &rig{T: t, network: host.Network, host: host, peer: peer}
+	r.user = must(r.host.AddUser("ann"+strconv.Itoa(o.Self.Index), testhost.UserOptions{SubIDs: testhost.NoSubIDs}))(t)
 	if o.prepare != nil {
 		o.prepare(r)
 	}
@@ -190,23 +208,30 @@ func startKeeper(t *testing.T, o rigOptions) *rig {
 func newRig(t *testing.T, o rigOptions) *rig {
 	t.Helper()
 	r := startKeeper(t, o)
-	if r.Failure != "" {
+	r.enterNode(pod4, otherPod4, pod6)
+	return r
+}
+
+// enterNode gives the node the addresses of pods, and waits for the agent.
+func (r *rig) enterNode(pods ...netip.Addr) {
+	t := r.T
+	if t.Helper(); r.Failure != "" {
 		t.Fatal(r.Failure)
 	}
 	ns := must(os.Open(r.host.ProcDir(r.NodePID) + "/ns/net"))(t)
 	defer ns.Close()
 	r.node = must(netns.Join(ns))(t)
 	t.Cleanup(r.node.Close)
-	r.check(r.node.Do(func() error {
-		return errors.Join(hold(pod4), hold(otherPod4), hold(pod6))
-	}))
+	for _, pod := range pods {
+		r.check(r.node.Do(func() error { return hold(pod) }))
+	}
 	r.awaitAgent()
 
 	home := must(os.Open(r.user.Home))(t)
 	t.Cleanup(func() { home.Close() })
-	r.ports = ports.NewClient(fmt.Sprintf("/proc/self/fd/%d/%s", home.Fd(), layout.AgentSocketName))
+	r.sockets = fmt.Sprintf("/proc/self/fd/%d/", home.Fd())
+	r.ports = ports.NewClient(r.sockets + layout.AgentSocketName)
 	go r.ports.Run(t.Context(), func([]ports.Result) {})
-	return r
 }
 
 // hold gives the calling thread's namespace an address.

@@ -18,6 +18,9 @@ import (
 	"kelp/internal/member"
 	"kelp/internal/net/agent"
 	"kelp/internal/net/gateway"
+	"kelp/internal/net/inquiry"
+	"kelp/internal/net/mesh"
+	"kelp/internal/net/netns"
 	"kelp/internal/plan"
 	"kelp/internal/unixsock"
 )
@@ -45,8 +48,12 @@ type Process struct {
 	Command func() *exec.Cmd
 }
 
-// Status is the state of the published ports and of the flows.
-type Status = agent.Status
+// Status is the state of the published ports, of the flows, and of the ways to
+// other nodes.
+type Status struct {
+	agent.Status
+	Peers []mesh.Peer
+}
 
 // Link is a node's connection to the host.
 type Link struct {
@@ -57,6 +64,10 @@ type Link struct {
 	status    *os.File
 	closers   []io.Closer
 	gateway   *gateway.Gateway
+
+	// These are for a node with a mesh.
+	meshSide   *netns.Thread
+	meshStatus *os.File
 
 	// These are for a driver with a lease on its address.
 	stopRenewing context.CancelFunc
@@ -96,6 +107,11 @@ func connect(ctx context.Context, o Options, intercept func(*gateway.Gateway) er
 	if err := l.addAgent(o, spec); err != nil {
 		return nil, err
 	}
+	if o.Mesh != nil {
+		if err := l.addMesh(o, spec, node); err != nil {
+			return nil, err
+		}
+	}
 	return l, nil
 }
 
@@ -105,13 +121,15 @@ func (l *Link) addAgent(o Options, spec gateway.Spec) (err error) {
 		return fmt.Errorf("make the agent's socket: %w", err)
 	}
 	l.closers = append(l.closers, files.Control)
-	if l.status, files.Status, err = agent.StatusPair(); err != nil {
+	if l.status, files.Status, err = inquiry.Pair(); err != nil {
 		return err
 	}
 	l.closers = append(l.closers, l.status, files.Status)
-	command, err := agent.Commands(agent.Settings{
-		Spec: spec, Intercept: l.driver == config.DriverBuiltin, Network: o.Plan.Config.Network, APIPort: o.APIPort,
-	}, files)
+	settings := agent.Settings{Spec: spec, Intercept: l.driver == config.DriverBuiltin, Network: o.Plan.Config.Network, APIPort: o.APIPort}
+	if o.Plan.Member != nil {
+		settings.JoinAddress = o.Plan.Member.API
+	}
+	command, err := agent.Commands(settings, files)
 	l.processes = append(l.processes, Process{"agent", command})
 	return err
 }
@@ -140,8 +158,18 @@ func (l *Link) Notes() []string { return l.notes }
 // named "agent" reports when it is ready.
 func (l *Link) Processes() []Process { return l.processes }
 
-// Status asks the agent for its state.
-func (l *Link) Status(ctx context.Context) (Status, error) { return agent.AskStatus(ctx, l.status) }
+// Status asks the processes for their state.
+func (l *Link) Status(ctx context.Context) (s Status, err error) {
+	if s.Status, err = inquiry.Ask[agent.Status](ctx, l.status); err != nil {
+		return s, fmt.Errorf("the network agent does not answer: %w", err)
+	}
+	if l.meshStatus != nil {
+		if s.Peers, err = inquiry.Ask[[]mesh.Peer](ctx, l.meshStatus); err != nil {
+			return s, fmt.Errorf("the mesh does not answer: %w", err)
+		}
+	}
+	return s, nil
+}
 
 // Close lets go of the gateway, which ends with the last process that uses it.
 func (l *Link) Close() {
@@ -151,6 +179,9 @@ func (l *Link) Close() {
 	}
 	for _, c := range slices.Backward(l.closers) {
 		c.Close()
+	}
+	if l.meshSide != nil {
+		l.meshSide.Close()
 	}
 	l.gateway.Close()
 }

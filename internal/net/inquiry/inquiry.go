@@ -1,30 +1,22 @@
-package agent
+// Package inquiry is the channel over which the keeper asks a network process
+// for its state. A question is a pipe for the answer, so no process finds its
+// predecessor's half-read one.
+package inquiry
 
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"net"
 	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"kelp/internal/net/ports"
-	"kelp/internal/net/quota"
 )
 
-const statusTimeout = 5 * time.Second
+const timeout = 5 * time.Second
 
-// Status is the agent's state.
-type Status struct {
-	Ports []ports.Result `json:"ports"`
-	Flows quota.Usage    `json:"flows"`
-}
-
-// StatusPair makes the channel over which the keeper asks for the Status. A
-// question is a pipe for the answer, so no agent finds another's half-read one.
-func StatusPair() (keeper, agent *os.File, err error) {
+// Pair makes a channel.
+func Pair() (keeper, process *os.File, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, err
@@ -32,14 +24,14 @@ func StatusPair() (keeper, agent *os.File, err error) {
 	return os.NewFile(uintptr(fds[0]), "status"), os.NewFile(uintptr(fds[1]), "status"), nil
 }
 
-// AskStatus asks over the keeper's end of a StatusPair.
-func AskStatus(ctx context.Context, keeper *os.File) (s Status, err error) {
+// Ask asks over the keeper's end.
+func Ask[State any](ctx context.Context, keeper *os.File) (s State, err error) {
 	r, w, err := os.Pipe()
 	if err != nil {
 		return s, err
 	}
 	defer r.Close()
-	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	context.AfterFunc(ctx, func() { r.Close() })
 
@@ -50,14 +42,12 @@ func AskStatus(ctx context.Context, keeper *os.File) (s Status, err error) {
 	if ctx.Err() != nil {
 		err = ctx.Err()
 	}
-	if err != nil {
-		return s, fmt.Errorf("the network agent does not answer: %w", err)
-	}
-	return s, nil
+	return s, err
 }
 
-func serveStatus(ctx context.Context, file *os.File, status func() Status) error {
-	conn, err := net.FileConn(file)
+// Serve answers at the process's end until ctx ends.
+func Serve[State any](ctx context.Context, process *os.File, state func() State) error {
+	conn, err := net.FileConn(process)
 	if err != nil {
 		return err
 	}
@@ -75,7 +65,7 @@ func serveStatus(ctx context.Context, file *os.File, status func() Status) error
 			for _, fd := range fds {
 				pipe := os.NewFile(uintptr(fd), "answer")
 				// The keeper may have stopped waiting.
-				_ = json.NewEncoder(pipe).Encode(status())
+				_ = json.NewEncoder(pipe).Encode(state())
 				pipe.Close()
 			}
 		}

@@ -1,0 +1,115 @@
+// Package mesh is the process that connects a node to the others, through
+// WireGuard on one UDP socket of the host. A packet socket on a veth stands in
+// for a tun device.
+//
+// A TCP burst of up to 64 KB is encrypted as one message, which costs a
+// fraction of what its segments would. A message that is larger than the path
+// allows travels in pieces. So no sender in the cluster has to learn of a
+// path's MTU, and only TCP's segments are held to it, so that a connection which
+// meets loss can fall back to single datagrams.
+package mesh
+
+import (
+	"bytes"
+	"context"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"os/exec"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
+	"golang.zx2c4.com/wireguard/device"
+
+	"kelp/internal/member"
+	"kelp/internal/net/gateway"
+	"kelp/internal/net/inquiry"
+)
+
+// Word is the argument that makes the kelp program run Main.
+const Word = "internal-mesh"
+
+// batchSize is how many packets move at a time. WireGuard holds 64 KiB for each.
+const batchSize = 8
+
+// Settings are what the keeper tells the process.
+type Settings struct {
+	Spec gateway.Spec
+	Mesh member.Mesh
+}
+
+// Files are what the keeper holds open for one process after another.
+type Files struct {
+	// Wire is from OpenWire and Link from OpenLink. Control is the listener for
+	// the node, and Status one end of an inquiry.Pair.
+	Wire, Link, Control, Status *os.File
+}
+
+// Commands returns a function that makes the process's command.
+func Commands(s Settings, f Files) (func() *exec.Cmd, error) {
+	settings, err := json.Marshal(s)
+	return func() *exec.Cmd {
+		cmd := exec.Command("/proc/self/exe", Word)
+		cmd.Args[0] = "kelp"
+		cmd.Stdin = bytes.NewReader(settings)
+		cmd.ExtraFiles = []*os.File{f.Wire, f.Link, f.Control, f.Status}
+		return cmd
+	}, err
+}
+
+// Main runs the mesh until ctx ends. The process must then exit.
+func Main(ctx context.Context) error {
+	var s Settings
+	if err := json.NewDecoder(os.Stdin).Decode(&s); err != nil {
+		return fmt.Errorf("only kelp up can start the mesh: %w", err)
+	}
+	members, err := s.Mesh.Peers.Load()
+	if err != nil {
+		return err
+	}
+	w, err := newWire(3)
+	if err != nil {
+		return err
+	}
+	peers := newPeers(s, w)
+	l, err := newLink(4, s.Spec, peers.segmentFrom)
+	if err != nil {
+		return err
+	}
+	listener, err := net.FileListener(os.NewFile(5, "control"))
+	if err != nil {
+		return err
+	}
+	peers.device = device.NewDevice(l, w, &device.Logger{Verbosef: device.DiscardLogf, Errorf: complainer()})
+	if err := errors.Join(peers.device.IpcSet("private_key="+hex.EncodeToString(s.Mesh.PrivateKey[:])), peers.set(members), peers.device.Up()); err != nil {
+		return fmt.Errorf("start WireGuard: %w", err)
+	}
+	slog.Info("the mesh is serving", "endpoint", s.Mesh.Endpoint)
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return peers.tend(ctx) })
+	group.Go(func() error { return serveNode(ctx, listener, peers.exchange) })
+	group.Go(func() error { return inquiry.Serve(ctx, os.NewFile(6, "status"), peers.status) })
+	group.Go(func() error {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-peers.device.Wait():
+			return errors.New("WireGuard has stopped")
+		}
+	})
+	return group.Wait()
+}
+
+// complainer logs errors that may come again and again.
+func complainer() func(string, ...any) {
+	rarely := rate.Sometimes{Interval: time.Minute}
+	return func(format string, args ...any) {
+		rarely.Do(func() { slog.Warn("mesh: " + fmt.Sprintf(format, args...)) })
+	}
+}

@@ -1,0 +1,192 @@
+package uplink
+
+import (
+	"bytes"
+	"crypto/rand"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"kelp/internal/layout"
+	"kelp/internal/member"
+	"kelp/internal/net/mesh"
+	"kelp/test/testhost"
+)
+
+const meshPort, echoPort, whoamiPort = 51820, 7, 8
+
+// meshNode is a rig with a mesh, whose pods serve echoPort and whoamiPort.
+type meshNode struct {
+	*rig
+	member.Member
+	mesh       member.Mesh
+	pod4, pod6 netip.Addr
+}
+
+func planMeshNode(host *testhost.Host, index int, address netip.Addr) *meshNode {
+	n := &meshNode{rig: &rig{host: host}, mesh: member.Mesh{PrivateKey: member.NewKey(), Endpoint: at(address, meshPort), Peers: "peers.json", Follow: index > 0}}
+	n.Member = member.Member{Name: host.Name, Index: index, MeshKey: n.mesh.PrivateKey.Public(), Endpoint: n.mesh.Endpoint}
+	if index == 0 {
+		n.API = at(address, apiPort)
+	}
+	n.pod4, n.pod6 = testAddresses.IPv4.PodSlice(index).Addr().Next().Next(), testAddresses.IPv6.PodSlice(index).Addr().Next().Next()
+	return n
+}
+
+// start starts the node with a file of known members.
+func (n *meshNode) start(t *testing.T, known ...member.Member) {
+	n.rig = startKeeperOn(t, n.host, nil, rigOptions{Self: n.Member, Mesh: &n.mesh, prepare: func(r *rig) {
+		r.check(member.Peers(r.user.Path("peers.json")).Save(known))
+		r.check(os.Chmod(r.user.Path("peers.json"), 0o644))
+	}})
+	n.enterNode(n.pod4, n.pod6)
+	n.serve(n.node, echoPort, echo)
+	n.serve(n.node, whoamiPort, whoami)
+	n.serveUDP(n.node, at(n.pod4, echoPort), echoUDP)
+	n.serveUDP(n.node, at(n.pod6, echoPort), echoUDP)
+}
+
+func startMesh(t *testing.T) (a, b *meshNode) {
+	hosts := startHosts(t, "a", "b")
+	a, b = planMeshNode(hosts[0], 0, hosts[0].IPv4), planMeshNode(hosts[1], 1, hosts[1].IPv4)
+	a.start(t, a.Member, b.Member)
+	b.start(t, a.Member)
+	return a, b
+}
+
+// tell plays the node's controller.
+func (n *meshNode) tell(members ...member.Member) netip.AddrPort {
+	return must(mesh.Exchange(n.Context(), n.sockets+layout.MeshSocketName, members))(n.T)
+}
+
+func (n *meshNode) awaitPeer(what string, done func(mesh.Peer) bool) {
+	n.Helper()
+	n.eventually(what, func() bool {
+		peers := n.status().Peers
+		return len(peers) == 1 && done(peers[0])
+	})
+}
+
+// echoes checks that size bytes come back intact from a pod.
+func (n *meshNode) echoes(network string, pod netip.Addr, size int) {
+	n.Helper()
+	conn, sent, got := must(n.dial(n.node, network, anyone, at(pod, echoPort)))(n.T), make([]byte, size), make([]byte, size)
+	must(rand.Read(sent))(n.T)
+	go func() { _, _ = conn.Write(sent) }()
+	if _, err := io.ReadFull(conn, got); err != nil || !bytes.Equal(got, sent) {
+		n.Fatalf("%d bytes over %s to %s did not come back: %v", size, network, pod, err)
+	}
+}
+
+func TestMeshCarriesTraffic(t *testing.T) {
+	a, b := startMesh(t)
+	for _, f := range testAddresses.Families() {
+		b.hears(f.Node(1))(b.dial(b.node, "tcp", anyone, at(f.Node(0), whoamiPort)))
+	}
+	a.hears(a.pod4)(a.dial(a.node, "tcp", a.pod4, at(b.pod4, whoamiPort)))
+	a.hears(a.pod6)(a.dial(a.node, "tcp", a.pod6, at(b.pod6, whoamiPort)))
+	a.awaitPeer("the path is measured", func(p mesh.Peer) bool {
+		return p.Name == "b" && p.Endpoint == b.Endpoint && p.MTU == 1500 && !p.LastHandshake.IsZero()
+	})
+	for _, pod := range []netip.Addr{b.pod4, b.pod6} {
+		a.echoes("tcp", pod, 16<<20)
+		for _, size := range []int{1, 1411, 1412, 1413, 9000, 65507} {
+			a.echoes("udp", pod, size)
+		}
+	}
+	// The reserved addresses still mean this node's own.
+	a.fails(syscall.EHOSTUNREACH, syscall.ECONNREFUSED)(a.dial(a.node, "tcp", a.pod4, at(testAddresses.IPv4.Host(), echoPort)))
+
+	// Any client reaches the API at the address for joining.
+	a.serve(a.node, layout.APIPort, whoami)
+	a.hears(b.host.IPv4)(a.dial(b.host, "tcp", anyone, a.API))
+
+	a.check(b.host.SetLoss(2))
+	a.echoes("tcp", b.pod4, 1<<20)
+}
+
+func TestMeshOverIPv6AndLoopback(t *testing.T) {
+	hosts := startHosts(t, "a", "b")
+	a, b := planMeshNode(hosts[0], 0, hosts[0].IPv6), planMeshNode(hosts[1], 1, hosts[1].IPv6)
+	a.start(t, b.Member)
+	b.start(t, a.Member)
+	a.echoes("tcp", b.pod4, 4<<20)
+
+	alone := planMeshNode(must(a.network.AddHost("c"))(t), 2, loopback4)
+	alone.start(t)
+	must(alone.host.ListenPacket("udp", at(alone.host.IPv4, meshPort).String()))(t).Close()
+
+	late := planMeshNode(alone.host, 3, loopback4)
+	if r := startKeeperOn(t, late.host, nil, rigOptions{Self: late.Member, Mesh: &late.mesh}); !strings.Contains(r.Failure, "UDP port 51820: another program has that port") {
+		t.Errorf("with its port taken, the start said %q", r.Failure)
+	}
+}
+
+func TestMeshFollowsMembership(t *testing.T) {
+	hosts := startHosts(t, "a", "b")
+	a, b := planMeshNode(hosts[0], 0, hosts[0].IPv4), planMeshNode(hosts[1], 1, hosts[1].IPv4)
+	// As behind a NAT: b announces an address at which nobody can call it.
+	actual := b.Endpoint
+	b.Endpoint = at(ip("192.0.2.250"), 1)
+	a.start(t)
+	b.start(t, a.Member)
+	if peers := b.status().Peers; len(peers) != 1 || !peers[0].LastHandshake.IsZero() {
+		t.Fatalf("before it is a member, b has the peers %v", peers)
+	}
+	a.tell(a.Member, b.Member)
+	b.echoes("tcp", a.pod4, 100)
+	file := member.Peers(a.user.Path("peers.json"))
+	a.eventually("the file has where b was heard", func() bool {
+		members := must(file.Load())(t)
+		return len(members) == 2 && members[1].Endpoint == actual
+	})
+
+	// The file is enough after a restart.
+	open := must(a.dial(a.node, "tcp", anyone, at(b.pod4, echoPort)))(t)
+	a.signal(mesh.Word, syscall.SIGKILL)
+	a.hears("hello\n")(open, nil)
+
+	a.tell(a.Member)
+	if peers := a.status().Peers; len(peers) != 0 {
+		t.Errorf("a still has the peers %v", peers)
+	}
+	var heard *net.UDPConn
+	a.check(a.node.Do(func() (err error) {
+		heard, err = net.ListenUDP("udp", &net.UDPAddr{Port: 9})
+		return err
+	}))
+	defer heard.Close()
+	must(io.WriteString(must(b.dial(b.node, "udp", anyone, at(a.pod4, 9)))(t), "hello"))(t)
+	a.check(heard.SetDeadline(time.Now().Add(300 * time.Millisecond)))
+	_, err := heard.Read(make([]byte, 10))
+	a.wantError("listening for a node that was removed", err, os.ErrDeadlineExceeded)
+	a.eventually("the file has lost b", func() bool { return len(must(file.Load())(t)) == 1 })
+}
+
+func TestMeshFollowsAddress(t *testing.T) {
+	a, b := startMesh(t)
+	open := must(a.dial(a.node, "tcp", anyone, at(b.pod4, echoPort)))(t)
+	a.hears("hello\n")(open, nil)
+	b.root("ip -4 address flush dev eth0; ip address add 192.0.2.200/24 dev eth0")
+	a.hears("hello\n")(open, nil)
+	b.eventually("b knows its new address", func() bool { return b.tell(a.Member, b.Member) == at(ip("192.0.2.200"), meshPort) })
+}
+
+func TestMeshFollowsMTU(t *testing.T) {
+	a, b := startMesh(t)
+	a.awaitPeer("the path is measured", func(p mesh.Peer) bool { return p.MTU == 1500 })
+	// Datagrams leave one by one, and what is too large for b is lost in silence.
+	a.root("ip link set eth0 gso_max_segs 1")
+	b.root("ip link set eth0 mtu 1400")
+	a.echoes("tcp", b.pod4, 1<<20)
+	a.awaitPeer("a has found the MTU", func(p mesh.Peer) bool { return p.MTU <= 1400 })
+
+	a.root("ip link set eth0 mtu 1000")
+	a.echoes("tcp", b.pod4, 1<<20)
+	a.awaitPeer("a has the MTU of its link", func(p mesh.Peer) bool { return p.MTU == 1000 })
+}
