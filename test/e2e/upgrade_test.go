@@ -1,0 +1,24 @@
+//go:build e2e
+
+package e2e
+
+import "testing"
+
+// The fixture is a cluster's folder as the first release left it, less its
+// images, pods' folders and logs. It must never be made anew.
+func TestStateFormat1Opens(t *testing.T) {
+	t.Parallel()
+	s := newCluster(t, clusterSpec{prepare: func(s terminal) {
+		check(s.t, s.CopyFile("testdata/state-format1.tar.zst", "state.tar.zst"))
+		// Only whose it is changes.
+		s.run(`mkdir -p $1/clusters; cd $1/clusters; tar -xpf ~/state.tar.zst
+			record=$(jq --argjson uid $(id -u) --argjson gid $(id -g) --argjson first $(grep ^$USER: /etc/subuid | cut -d: -f2) \
+				'.node.ids |= (.uids[0].start = $uid | .gids[0].start = $gid | .[][1].start = $first)' kelp/cluster.json)
+			echo "$record" >kelp/cluster.json`, stateDir)
+	}})
+	s.equals("kubectl get node/kelp secret/door pvc/notes deployment/reader service/reader -o jsonpath={.items[*].metadata.uid}",
+		"0853c569-4e00-4642-8715-d24755df80c5 95662835-2f3a-4f24-a466-6bc7053d8699 6c5939b0-6759-47a6-9224-cd78d3321c86 "+
+			"6b8a7645-7bc9-4791-be6d-06599339acb7 ca7e8b60-5190-47f0-a6e2-5140c2131860")
+	s.eventually("kubectl exec deployment/reader -- cat /notes/note /door/word", "remembered\nsesame")
+	s.equals("jq .format "+stateDir+"/clusters/kelp/cluster.json", "1")
+}
