@@ -13,9 +13,11 @@ import (
 	"slices"
 	"syscall"
 
+	"kelp/internal/foreign"
 	"kelp/internal/kube/backup"
 	"kelp/internal/kube/containerd"
 	"kelp/internal/kube/controlplane"
+	"kelp/internal/kube/enrol"
 	"kelp/internal/kube/kubectl"
 	"kelp/internal/kube/node"
 	"kelp/internal/kube/nodeapi"
@@ -39,6 +41,9 @@ func main() {
 }
 
 func run(args []string) error {
+	if len(args) == 1 && args[0] == foreign.EnrolCommand {
+		return enrol.Main(context.Background(), os.Stdin, os.Stdout)
+	}
 	supervisor := ready.Claim()
 	n, err := plan.Load()
 	if err != nil {

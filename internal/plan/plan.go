@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"kelp/internal/config"
+	"kelp/internal/foreign"
 	"kelp/internal/layout"
 	"kelp/internal/member"
 	"kelp/internal/net/addrs"
@@ -33,6 +34,8 @@ type Node struct {
 	Sibling bool `json:"sibling,omitempty"`
 	// Servers are the indexes of the control-plane nodes, as last known.
 	Servers []int `json:"servers,omitempty"`
+	// Foreign is set for a worker of a cluster that is not kelp's.
+	Foreign *foreign.Node `json:"foreign,omitempty"`
 	// MTU is the MTU of the node's eth0, and so of the pods' links.
 	MTU int `json:"mtu"`
 	// UIDs and GIDs count the IDs that exist in the node, from 0 up with no gap.

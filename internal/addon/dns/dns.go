@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"net/netip"
 	"strings"
 	"time"
 
@@ -101,13 +100,18 @@ func Start(n *plan.Node) (run func(context.Context) error, err error) {
 // Check resolves the API's name as a pod does, through the DNS Service.
 // It waits longer for the answer the longer the start has taken, as on a slow host.
 func Check(ctx context.Context, n *plan.Node, began time.Time) error {
-	server := netip.AddrPortFrom(n.Addresses.IPv4.DNSService(), 53).String()
+	return CheckServer(ctx, n.Addresses.IPv4.DNSService().String(), layout.ClusterDomain, began)
+}
+
+// CheckServer is Check for any cluster's server and domain.
+func CheckServer(ctx context.Context, address, domain string, began time.Time) error {
+	server := net.JoinHostPort(address, "53")
 	resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "udp", server)
 	}}
 	ctx, cancel := context.WithTimeout(ctx, max(checkTimeout, time.Since(began)/20))
 	defer cancel()
-	_, err := resolver.LookupNetIP(ctx, "ip4", "kubernetes.default.svc."+layout.ClusterDomain+".")
+	_, err := resolver.LookupNetIP(ctx, "ip4", "kubernetes.default.svc."+domain+".")
 	return err
 }
 

@@ -35,8 +35,10 @@ func kubeconfig(id layout.Identity) clientcmdapi.Config {
 }
 
 // New returns a client that acts as id.
-func New(id layout.Identity) (*kubernetes.Clientset, error) {
-	config, err := clientcmd.NewDefaultClientConfig(kubeconfig(id), nil).ClientConfig()
+func New(id layout.Identity) (*kubernetes.Clientset, error) { return connect(kubeconfig(id), id) }
+
+func connect(file clientcmdapi.Config, id layout.Identity) (*kubernetes.Clientset, error) {
+	config, err := clientcmd.NewDefaultClientConfig(file, nil).ClientConfig()
 	if err != nil {
 		return nil, err
 	}

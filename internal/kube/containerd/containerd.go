@@ -44,7 +44,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	if err != nil {
 		return fmt.Errorf("serve containerd's metrics: %w", err)
 	}
-	registerAPI(count, passPullCredentials, keepReadOnly, refuseWithSingleID(n), refuseUnfitPods, users.Intercept)
+	registerAPI(count, passPullCredentials, keepReadOnly, refuseWithSingleID(n), refuseUnfitPods, refuseNetworkDaemons(n), users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
 
 	config := serverConfig(n)

@@ -12,6 +12,7 @@ import (
 
 	"kelp/internal/addon"
 	"kelp/internal/addon/dns"
+	"kelp/internal/foreign"
 	"kelp/internal/kube/client"
 	"kelp/internal/plan"
 	"kelp/internal/ready"
@@ -54,7 +55,7 @@ func checkNode(ctx context.Context, api kubernetes.Interface, name string, began
 	if err != nil {
 		return err
 	}
-	if node.Labels[addon.UserNamespaceLabel] == "" {
+	if node.Labels[addon.UserNamespaceLabel] == "" && node.Labels[foreign.Label] == "" {
 		return errors.New("it is not labelled yet")
 	}
 	for _, taint := range node.Spec.Taints {

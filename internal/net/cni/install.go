@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 
@@ -23,7 +24,19 @@ const table = "inet kelp-pods"
 // Install prepares the node for pods, and makes the plugin known to
 // containerd. It runs in the node, and may run again while pods do.
 func Install(n *plan.Node) error {
-	c := nodeConfig(n)
+	if n.Foreign != nil {
+		return nil // Its cluster gives it a slice once the kubelet has registered.
+	}
+	var slices []netip.Prefix
+	for _, f := range n.Addresses.Families() {
+		slices = append(slices, f.PodSlice(n.Index))
+	}
+	return InstallOn(n.MTU, slices...)
+}
+
+// InstallOn is Install for these parts of the pod ranges.
+func InstallOn(mtu int, slices ...netip.Prefix) error {
+	c := &config{Type: pluginName, MTU: mtu, Slices: slices, State: NodeState, Capabilities: map[string]bool{"portMappings": true}}
 	if err := prepare(context.Background(), c); err != nil {
 		return fmt.Errorf("prepare the pod network: %w", err)
 	}
@@ -39,14 +52,6 @@ func Install(n *plan.Node) error {
 		return err
 	}
 	return atomicfile.Write(filepath.Join(layout.CNIConfig, "10-kelp.conflist"), list, 0o644)
-}
-
-func nodeConfig(n *plan.Node) *config {
-	c := &config{Type: pluginName, MTU: n.MTU, State: NodeState, Capabilities: map[string]bool{"portMappings": true}}
-	for _, f := range n.Addresses.Families() {
-		c.Slices = append(c.Slices, f.PodSlice(n.Index))
-	}
-	return c
 }
 
 func prepare(ctx context.Context, c *config) error {

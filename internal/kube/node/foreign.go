@@ -1,0 +1,140 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/informers"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+
+	"kelp/internal/addon/dns"
+	"kelp/internal/config"
+	"kelp/internal/foreign"
+	"kelp/internal/kube/client"
+	"kelp/internal/kube/enrol"
+	"kelp/internal/kube/upstream"
+	"kelp/internal/net/cni"
+	"kelp/internal/net/flannel"
+	"kelp/internal/net/policy"
+	"kelp/internal/net/publish"
+	"kelp/internal/plan"
+	"kelp/internal/ready"
+)
+
+// foreignDNSPatience is short, since the cluster's DNS is not this node's to mend.
+const foreignDNSPatience = 20 * time.Second
+
+// runForeign is Run in a cluster that is not kelp's. That cluster brings DNS and
+// storage, and every part here acts as the kubelet.
+func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
+	began, startup := time.Now(), client.Startup{Pipe: supervisor, Patience: foreignDNSPatience}
+	n = withForeignSettings(n)
+	if err := flannel.ClaimAddress(n.Foreign.Address); err != nil {
+		return err
+	}
+	settings, err := kubeletServer(n)
+	if err != nil {
+		return err
+	}
+	api, err := client.Foreign(n.Foreign.Cluster, settings.CertDirectory)
+	if err != nil {
+		return err
+	}
+	kubelet, err := newKubelet(ctx, n)
+	if err != nil {
+		return err
+	}
+	proxy, err := newKubeProxy(n)
+	if err != nil {
+		return err
+	}
+	var noPolicy string
+	if err := startup.Await(ctx, "the API server", func(ctx context.Context) (err error) {
+		if err = enrol.CheckNetworkRights(ctx, api, n.Name); err == nil {
+			noPolicy, err = enrol.PolicyCaveat(ctx, api)
+		}
+		return err
+	}); err != nil {
+		return err
+	}
+	if err := enrol.CheckVersion(ctx, api); err != nil {
+		startup.Caveat(err.Error())
+	}
+
+	parts, running := upstream.NewParts(ctx)
+	factory := informers.NewSharedInformerFactoryWithOptions(api, 0, informers.WithTransform(dropManagedFields))
+	if noPolicy == "" {
+		parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
+	} else {
+		startup.Caveat(noPolicy)
+		watchOwnPods(factory, n.Name)
+		parts.Go("pod admission", func(ctx context.Context) error {
+			return cni.NodeState.ServeGate(ctx, func(context.Context, cni.Attachment) error { return nil })
+		})
+	}
+	network := &flannel.Member{Node: n, API: api}
+	parts.Go("kubelet", kubelet)
+	parts.Go("Flannel", func(ctx context.Context) error { return network.Run(ctx, factory) })
+	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
+	return parts.Finish(ctx, func() error {
+		if err := startup.Await(running, "Flannel's network", network.Check); err != nil {
+			return err
+		}
+		if err := startup.Await(running, "the node to be ready", func(ctx context.Context) error { return checkNode(ctx, api, n.Name, began) }); err != nil {
+			return err
+		}
+		// Only now: it exits when the Node's address changes, and the last start's may differ.
+		parts.Go("kube-proxy", proxy)
+		if len(settings.ClusterDNS) > 0 {
+			what := fmt.Sprintf("cluster DNS, which needs UDP port %d open between the hosts", n.Foreign.VXLANPort)
+			if err := startup.Hope(running, what, func(ctx context.Context) error {
+				return dns.CheckServer(ctx, settings.ClusterDNS[0], settings.ClusterDomain, began)
+			}); err != nil {
+				return err
+			}
+		}
+		startup.Done()
+		return nil
+	}())
+}
+
+// withForeignSettings lays the cluster's settings between kelp's and the user's.
+func withForeignSettings(original *plan.Node) *plan.Node {
+	n, f := *original, original.Foreign
+	under := func(user, defaults map[string]any) map[string]any {
+		maps.Copy(defaults, user)
+		return defaults
+	}
+	kubelet := &n.Config.Kubelet
+	kubelet.Config = under(kubelet.Config, map[string]any{
+		"clusterDNS": f.DNS, "clusterDomain": f.Domain, "rotateCertificates": true,
+		// As with kubeadm, it signs its own unless serverTLSBootstrap is set.
+		"tlsCertFile": nil, "tlsPrivateKeyFile": nil,
+	})
+	kubelet.Flags = kubelet.Flags.With(config.Flags{
+		"node-ip":     f.Address.String(),
+		"node-labels": strings.TrimSuffix(foreign.Label+"=true,"+kubelet.Flags["node-labels"], ","),
+	})
+	// The agent brings clients to the node's address on its own link.
+	n.Config.KubeProxy.Config = under(n.Config.KubeProxy.Config, map[string]any{
+		"nodePortAddresses": []netip.Prefix{netip.PrefixFrom(f.Address, 32), netip.PrefixFrom(n.IP(), 32)},
+	})
+	return &n
+}
+
+// watchOwnPods limits the factory to the pods that any kubelet may watch.
+func watchOwnPods(factory informers.SharedInformerFactory, node string) {
+	factory.InformerFor(&corev1.Pod{}, func(api kubernetes.Interface, resync time.Duration) cache.SharedIndexInformer {
+		return coreinformers.NewFilteredPodInformer(api, metav1.NamespaceAll, resync, cache.Indexers{}, func(o *metav1.ListOptions) {
+			o.FieldSelector = "spec.nodeName=" + node
+		})
+	})
+}

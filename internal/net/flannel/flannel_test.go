@@ -1,0 +1,105 @@
+package flannel
+
+import (
+	"fmt"
+	"net/netip"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"kelp/internal/foreign"
+	"kelp/internal/net/cni/cnitest"
+)
+
+func TestMain(m *testing.M) { cnitest.Main(m) }
+
+func peer(n byte) Peer {
+	return Peer{
+		Slice: netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 8, n, 0}), 24), Host: netip.AddrFrom4([4]byte{192, 0, 2, n}),
+		MAC: [6]byte{2, 0, 0, 0, 0, n}, VNI: 1,
+	}
+}
+
+func nodeOf(p Peer) *corev1.Node {
+	return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Annotations: p.annotations()}, Spec: corev1.NodeSpec{PodCIDRs: []string{p.Slice.String()}}}
+}
+
+func TestOnlySoundNodesArePeers(t *testing.T) {
+	self, pods := peer(1), netip.MustParsePrefix("10.8.0.0/16")
+	nodes := []*corev1.Node{nodeOf(self), nodeOf(peer(2)), {}}
+	for _, spoil := range []func(*Peer){
+		func(p *Peer) { p.Slice = netip.MustParsePrefix("10.9.0.0/24") },
+		func(p *Peer) { p.Slice = netip.MustParsePrefix("0.0.0.0/0") },
+		func(p *Peer) { p.Slice = netip.MustParsePrefix("10.8.1.128/25") },
+		func(p *Peer) { p.Host = self.Host },
+		func(p *Peer) { p.Host = netip.MustParseAddr("127.0.0.1") },
+		func(p *Peer) { p.MAC = self.MAC },
+		func(p *Peer) { p.MAC = [6]byte{} },
+		func(p *Peer) { p.MAC[0] = 1 },
+	} {
+		p := peer(3)
+		spoil(&p)
+		nodes = append(nodes, nodeOf(p))
+	}
+	if got := peersOf(self, pods, nodes); !slices.Equal(got, []Peer{peer(2)}) {
+		t.Errorf("got %v", got)
+	}
+}
+
+func FuzzReadPeer(f *testing.F) {
+	f.Add(`{"VNI":1,"VtepMAC":"02:00:00:00:00:01"}`, "192.0.2.1", "10.8.1.0/24")
+	f.Add(`{"VtepMAC":"0200.0000.0001"}`, "192.0.2.1", "10.8.1.7/24")
+	f.Add(`null`, "::ffff:192.0.2.1", "fd00::/64")
+	f.Fuzz(func(t *testing.T, data, address, slice string) {
+		node := nodeOf(peer(1))
+		node.Annotations[dataAnnotation], node.Annotations[addressAnnotation], node.Spec.PodCIDRs[0] = data, address, slice
+		if p, err := ReadPeer(node); err == nil {
+			if again, err := ReadPeer(nodeOf(p)); err != nil || again != p {
+				t.Errorf("%v reads back as %v, %v", p, again, err)
+			}
+		}
+	})
+}
+
+func TestTheKernelFollowsThePeers(t *testing.T) {
+	moved, replaced := peer(2), peer(3)
+	moved.Host, replaced.MAC[4] = peer(9).Host, 1
+	for _, round := range []struct {
+		self  Peer
+		peers []Peer
+	}{
+		{peer(1), []Peer{peer(2), peer(3), peer(4)}},
+		{peer(1), []Peer{moved, replaced}},
+		{peer(5), []Peer{peer(1)}},
+		{peer(5), nil},
+	} {
+		if err := addDevice(&foreign.Node{Cluster: foreign.Cluster{VNI: 1, VXLANPort: DefaultPort, MTU: 1500}}); err != nil {
+			t.Fatal(err)
+		}
+		if err := setPeers(round.self, round.peers); err != nil {
+			t.Fatal(err)
+		}
+		want := []string{fmt.Sprintf("%s/32", round.self.Slice.Addr())}
+		for _, p := range round.peers {
+			mac := fmt.Sprintf("02:00:00:00:%02x:%02x", p.MAC[4], p.MAC[5])
+			want = append(want,
+				fmt.Sprintf("%s via %s onlink", p.Slice, p.Slice.Addr()),
+				fmt.Sprintf("%s lladdr %s PERMANENT", p.Slice.Addr(), mac),
+				fmt.Sprintf("%s dst %s self permanent", mac, p.Host))
+		}
+		out, err := exec.Command("sh", "-ec", `ip -4 -brief address show dev $0 | tr -s ' ' | cut -d ' ' -f 3-
+			ip -4 route show dev $0; ip -4 neighbour show dev $0; bridge fdb show dev $0`, deviceName).CombinedOutput()
+		var got []string
+		for line := range strings.Lines(string(out)) {
+			got = append(got, strings.TrimSpace(line))
+		}
+		slices.Sort(got)
+		if slices.Sort(want); err != nil || !slices.Equal(got, want) {
+			t.Fatalf("got %q, %v\nwant %q", got, err, want)
+		}
+	}
+}
