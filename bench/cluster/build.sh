@@ -19,6 +19,7 @@ for command in \
 	github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	github.com/containernetworking/plugins/plugins/main/ptp \
 	github.com/containernetworking/plugins/plugins/ipam/host-local \
-	./bench/cluster/coredns; do
+	./bench/cluster/coredns \
+	./bench/cluster/nocgroups; do
 	build -o "$dir/bin/" "$command"
 done

@@ -9,11 +9,11 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strconv"
 	"time"
 
 	"kelp/bench/gauge"
+	"kelp/bench/peers"
 	"kelp/test/testhost"
 )
 
@@ -69,11 +69,9 @@ func (l *lab) build(ctx context.Context) (err error) {
 	if l.worker, err = l.network.Install("/proc/self/exe", "netbench"); err != nil {
 		return err
 	}
-	peers := filepath.Join(l.network.Dir(), "peers")
-	if out, err := exec.CommandContext(ctx, "cp", "-r", l.peers, peers).CombinedOutput(); err != nil {
-		return fmt.Errorf("copy the peers: %s", out)
+	if l.peerBin, err = peers.Share(ctx, l.peers, l.network); err != nil {
+		return err
 	}
-	l.peerBin = peers + "/bin/"
 	return l.near.Host.OfferTun(ctx)
 }
 

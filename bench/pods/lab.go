@@ -10,20 +10,16 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/tools/clientcmd"
 
+	"kelp/bench/kube"
 	"kelp/test/images"
 	"kelp/test/registry"
 	"kelp/test/testhost"
 )
 
-const (
-	patience = 5 * time.Minute
-	// bellPort is where a pod's program reports that it runs.
-	bellPort = "7000"
-)
+// bellPort is where a pod's program reports that it runs.
+const bellPort = "7000"
 
 var imageSet = []images.Image{images.Toolbox, largeImage()}
 
@@ -93,12 +89,7 @@ func (l *lab) up(ctx context.Context, copyImages bool) error {
 	if err != nil {
 		return err
 	}
-	rest, err := clientcmd.RESTConfigFromKubeConfig([]byte(kubeconfig))
-	if err != nil {
-		return err
-	}
-	rest.Dial, rest.QPS = l.user.Dial, -1
-	api, err := typedcorev1.NewForConfig(rest)
+	api, err := kube.Connect(l.user, kubeconfig)
 	if err == nil {
 		l.pods = api.Pods(metav1.NamespaceDefault)
 	}
@@ -123,7 +114,7 @@ func (l *lab) start(ctx context.Context, k kind, image string) (time.Duration, e
 	if k.gvisor {
 		pod.Spec.RuntimeClassName = new("gvisor")
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, kube.Patience)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { l.bell.Close() })()
 	began := time.Now()
@@ -135,15 +126,4 @@ func (l *lab) start(ctx context.Context, k kind, image string) (time.Duration, e
 		return 0, fmt.Errorf("wait for a pod of %s with %s: %w", image, k.name, context.Cause(ctx))
 	}
 	return time.Since(began), conn.Close()
-}
-
-// clear deletes the pods, and waits until they are gone.
-func (l *lab) clear(ctx context.Context) error {
-	if err := l.pods.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}); err != nil {
-		return err
-	}
-	return wait.PollUntilContextTimeout(ctx, 100*time.Millisecond, patience, true, func(ctx context.Context) (bool, error) {
-		left, err := l.pods.List(ctx, metav1.ListOptions{})
-		return err == nil && len(left.Items) == 0, err
-	})
 }

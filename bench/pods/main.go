@@ -11,6 +11,8 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+
+	"kelp/bench/kube"
 )
 
 // A kind is one way to run a pod.
@@ -89,7 +91,7 @@ func (l *lab) takeTurns(ctx context.Context, t *table, rounds int, kinds ...kind
 			for i := range kinds {
 				k := kinds[(i+round)%len(kinds)]
 				took, err := l.start(ctx, k, image.Name)
-				if err = errors.Join(err, l.clear(ctx)); err != nil {
+				if err = errors.Join(err, kube.Clear(ctx, l.pods)); err != nil {
 					return err
 				}
 				if round > 0 {
@@ -113,7 +115,7 @@ func (l *lab) firstCopies(ctx context.Context, t *table) error {
 			}
 			t.add([]kind{first}, first.name, image.Name, took)
 		}
-		if err := l.clear(ctx); err != nil {
+		if err := kube.Clear(ctx, l.pods); err != nil {
 			return err
 		}
 	}

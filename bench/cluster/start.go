@@ -1,0 +1,168 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strconv"
+	"time"
+
+	"github.com/prometheus/procfs"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"kelp/bench/kube"
+)
+
+var (
+	startFirst = figure{Name: "New cluster, with kelp's file not yet unpacked", Unit: "s"}
+	startNew   = figure{Name: "New cluster, to a page by Service name", Unit: "s", Reach: 0.4, Label: "Start a new cluster"}
+	startAgain = figure{Name: "The same after `down`", Unit: "s", Reach: 0.4, Label: "Start it again"}
+	idleMemory = figure{Name: "Memory at idle", Unit: "MB", Reach: 0.6, Label: "Memory at idle"}
+	idleAnon   = figure{Name: "The part of that which is not files", Unit: "MB"}
+	idleCPU    = figure{Name: "CPU at idle", Unit: "ms/s", Reach: 0.7, Label: "CPU at idle"}
+)
+
+// measureStarts times one start at a time, with no other cluster running.
+func (l *lab) measureStarts(ctx context.Context) error {
+	for round, sites := range l.rounds {
+		err := inTurn(sites, round, func(s *site) error {
+			timed := func(cluster string, figures ...figure) error {
+				took, err := l.fetchPage(ctx, s, cluster)
+				if err != nil {
+					return err
+				}
+				for _, f := range figures {
+					l.report.add(f, s.name, took.Seconds())
+				}
+				return s.stack.down(ctx)
+			}
+			// The stock stack has nothing to unpack.
+			asNew := []figure{startFirst, startNew}
+			if s.name == kelpName {
+				if err := timed("first", startFirst); err != nil {
+					return err
+				}
+				asNew = asNew[1:]
+			}
+			if err := timed("timed", asNew...); err != nil {
+				return err
+			}
+			return timed("timed", startAgain)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// fetchPage starts a cluster, and times it until one pod has fetched a page from
+// another by its Service's name. It leaves the cluster running, and empty.
+func (l *lab) fetchPage(ctx context.Context, s *site, cluster string) (took time.Duration, err error) {
+	bell, err := l.registry.Host.Listen("tcp", ":0")
+	if err != nil {
+		return 0, err
+	}
+	defer bell.Close()
+	ctx, cancel := context.WithTimeout(ctx, kube.Patience)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { bell.Close() })()
+
+	page := metav1.ObjectMeta{Name: "page", Labels: map[string]string{"app": "page"}}
+	service := &corev1.Service{ObjectMeta: page, Spec: corev1.ServiceSpec{Selector: page.Labels, Ports: []corev1.ServicePort{{Port: 80}}}}
+	server := l.pod(page, "sh", "-c", "trap exit TERM; echo hello >/tmp/index.html; httpd -f -h /tmp & wait")
+	// The tries overlap, since one that comes too soon may get no answer at all.
+	const fetch = `trap exit TERM; while :; do (timeout 2 wget -qO- http://page | grep -q hello && nc $0 $1 </dev/null) & sleep 0.1; done`
+	client := l.pod(metav1.ObjectMeta{Name: "fetch"}, "sh", "-c", fetch, l.registry.Host.IPv4.String(), strconv.Itoa(bell.Addr().(*net.TCPAddr).Port))
+
+	began := time.Now()
+	if s.api, err = s.stack.up(ctx, cluster); err != nil {
+		return 0, err
+	}
+	services := s.api.Services(metav1.NamespaceDefault)
+	if err := errors.Join(create(ctx, services, service), create(ctx, s.pods(), server), create(ctx, s.pods(), client)); err != nil {
+		return 0, err
+	}
+	conn, err := bell.Accept()
+	if err != nil {
+		return 0, fmt.Errorf("wait for the page: %w", context.Cause(ctx))
+	}
+	took = time.Since(began)
+	return took, errors.Join(conn.Close(), services.Delete(ctx, service.Name, metav1.DeleteOptions{}), kube.Clear(ctx, s.pods()))
+}
+
+// create tries until the cluster admits the object.
+func create[T any](ctx context.Context, client interface {
+	Create(context.Context, T, metav1.CreateOptions) (T, error)
+}, object T) error {
+	return retry(ctx, func() error {
+		_, err := client.Create(ctx, object, metav1.CreateOptions{})
+		return err
+	})
+}
+
+// mostIdle is how many clusters of each stack may idle side by side.
+const mostIdle = 3
+
+// measureIdle leaves only the first round's clusters running. Each has run two
+// pods, which shows that all its parts work.
+func (l *lab) measureIdle(ctx context.Context) error {
+	rounds := l.rounds[:min(len(l.rounds), mostIdle)]
+	var all []*site
+	for _, sites := range rounds {
+		all = append(all, sites...)
+	}
+	if err := l.startAll(ctx, all); err != nil {
+		return err
+	}
+	before := map[*site]usage{}
+	if err := sleep(ctx, l.idle/2); err != nil {
+		return err
+	}
+	began, machine := time.Now(), machineTime()
+	if err := inTurn(all, 0, func(s *site) (err error) { before[s], err = s.usage(); return err }); err != nil {
+		return err
+	}
+	if err := sleep(ctx, l.idle/2); err != nil {
+		return err
+	}
+	window, others := time.Since(began).Seconds(), machineTime()-machine
+	if err := inTurn(all, 0, func(s *site) error {
+		now, err := s.usage()
+		used := (now.cpu - before[s].cpu).Seconds()
+		others -= used
+		l.report.add(idleMemory, s.name, now.pssMB)
+		l.report.add(idleAnon, s.name, now.anonymousMB)
+		l.report.add(idleCPU, s.name, 1000*used/window)
+		return err
+	}); err != nil {
+		return err
+	}
+	l.report.OtherLoad = new(max(others/window, 0))
+	return inTurn(all[len(rounds[0]):], 0, func(s *site) error { return s.stack.down(ctx) })
+}
+
+// startAll starts a new cluster on each site. They start together, so that they are of one age.
+func (l *lab) startAll(ctx context.Context, sites []*site) error {
+	return concurrently(len(sites), func(i int) error {
+		return inTurn(sites[i:i+1], 0, func(s *site) error {
+			_, err := l.fetchPage(ctx, s, workCluster)
+			return err
+		})
+	})
+}
+
+const workCluster = "work"
+
+// machineTime is the seconds that the machine's cores have been busy, or 0 if unknown.
+func machineTime() float64 {
+	proc, err := procfs.NewDefaultFS()
+	if err != nil {
+		return 0
+	}
+	stat, _ := proc.Stat()
+	cpu := stat.CPUTotal
+	return cpu.User + cpu.Nice + cpu.System + cpu.IRQ + cpu.SoftIRQ
+}

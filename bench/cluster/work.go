@@ -1,0 +1,183 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+
+	"kelp/bench/kube"
+	"kelp/test/images"
+)
+
+var (
+	podTypical = figure{Name: "One pod, from create to Ready", Unit: "ms", Reach: 1, Label: "One pod to Ready"}
+	podSlow    = figure{Name: "The same, 99th percentile", Unit: "ms", Reach: 1}
+)
+
+// settle is how long after some work its memory is read.
+const settle = 12 * time.Second
+
+func (s *site) pods() typedcorev1.PodInterface { return s.api.Pods(metav1.NamespaceDefault) }
+
+// pod runs the toolbox, which idles unless it has a command.
+func (l *lab) pod(meta metav1.ObjectMeta, command ...string) *corev1.Pod {
+	return &corev1.Pod{ObjectMeta: meta, Spec: corev1.PodSpec{
+		Containers: []corev1.Container{{Name: "main", Image: l.registry.Plain + "/" + images.Toolbox.Name, Command: command}},
+	}}
+}
+
+// measurePods starts one pod at a time. The stacks take turns in tens, and are
+// emptied between, so that no pod's start meets another's end.
+func (l *lab) measurePods(ctx context.Context) error {
+	const turn = 10
+	for done := 0; done < l.singles; done += turn {
+		if err := inTurn(l.rounds[0], done/turn, func(s *site) error {
+			for range min(turn, l.singles-done) {
+				took, err := l.runPods(ctx, s, 1)
+				if err != nil {
+					return err
+				}
+				l.report.add(podTypical, s.name, 1000*took.Seconds())
+			}
+			return kube.Clear(ctx, s.pods())
+		}); err != nil {
+			return err
+		}
+	}
+	for name, all := range l.report.row(podTypical).Samples {
+		l.report.add(podSlow, name, slices.Sorted(slices.Values(all))[(len(all)*99-1)/100])
+	}
+	return nil
+}
+
+// measureBursts starts many pods at once.
+func (l *lab) measureBursts(ctx context.Context) error {
+	for round := range l.bursts {
+		for _, count := range []int{10, 100} {
+			elapsed := figure{Name: fmt.Sprintf("%d pods at once, to Ready", count), Unit: "s"}
+			memory := figure{Name: fmt.Sprintf("Memory added for each of %d pods", count), Unit: "MB"}
+			if count == 100 {
+				elapsed.Reach, elapsed.Label = 1, "100 pods to Ready"
+				memory.Reach, memory.Label = 1, "Memory for each pod"
+			}
+			if err := inTurn(l.rounds[0], round, func(s *site) error {
+				took, addedMB, err := growth(ctx, s, func() (time.Duration, error) { return l.runPods(ctx, s, count) })
+				if err != nil {
+					return err
+				}
+				l.report.add(elapsed, s.name, took.Seconds())
+				l.report.add(memory, s.name, addedMB/float64(count))
+				return kube.Clear(ctx, s.pods())
+			}); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// growth does some timed work, and says how much memory it added.
+func growth(ctx context.Context, s *site, work func() (time.Duration, error)) (took time.Duration, addedMB float64, err error) {
+	before, err := s.usage()
+	if err != nil {
+		return 0, 0, err
+	}
+	if took, err = work(); err == nil {
+		err = sleep(ctx, settle)
+	}
+	if err != nil {
+		return 0, 0, err
+	}
+	after, err := s.usage()
+	return took, after.pssMB - before.pssMB, err
+}
+
+// runPods creates pods, and times them until all are Ready.
+func (l *lab) runPods(ctx context.Context, s *site, count int) (time.Duration, error) {
+	ctx, cancel := context.WithTimeout(ctx, kube.Patience)
+	defer cancel()
+	batch := fmt.Sprint(time.Now().UnixNano())
+	changes, err := s.pods().Watch(ctx, metav1.ListOptions{LabelSelector: "batch=" + batch, ResourceVersion: "0"})
+	if err != nil {
+		return 0, err
+	}
+	defer changes.Stop()
+	began := time.Now()
+	if err := concurrently(count, func(int) error {
+		return create(ctx, s.pods(), l.pod(metav1.ObjectMeta{GenerateName: "timed-", Labels: map[string]string{"batch": batch}}))
+	}); err != nil {
+		return 0, err
+	}
+	ready := map[string]bool{}
+	for change := range changes.ResultChan() {
+		pod, ok := change.Object.(*corev1.Pod)
+		if !ok {
+			break
+		}
+		for _, c := range pod.Status.Conditions {
+			if c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue {
+				ready[pod.Name] = true
+			}
+		}
+		if len(ready) == count {
+			return time.Since(began), nil
+		}
+	}
+	return 0, errors.Join(fmt.Errorf("the watch ended with %d of %d pods Ready", len(ready), count), context.Cause(ctx))
+}
+
+// measureObjects fills the clusters with ConfigMaps of 1 kB, once.
+func (l *lab) measureObjects(ctx context.Context) error {
+	data := map[string]string{"text": strings.Repeat("0123456789", 100)}
+	for _, count := range []int{1000, 10_000} {
+		namespace := fmt.Sprint("objects-", count)
+		if err := inTurn(l.rounds[0], 0, func(s *site) error {
+			if err := create(ctx, s.api.Namespaces(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: namespace}}); err != nil {
+				return err
+			}
+			objects, label := s.api.ConfigMaps(namespace), map[string]string{"timed": ""}
+			took, addedMB, err := growth(ctx, s, func() (time.Duration, error) {
+				began := time.Now()
+				err := concurrently(count, func(i int) error {
+					return create(ctx, objects, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(i), Labels: label}, Data: data})
+				})
+				return time.Since(began), err
+			})
+			if err != nil {
+				return err
+			}
+			l.report.add(figure{Name: fmt.Sprintf("Create %d objects", count), Unit: "s"}, s.name, took.Seconds())
+			l.report.add(figure{Name: fmt.Sprintf("Memory added by %d objects", count), Unit: "MB"}, s.name, addedMB)
+			for range 5 {
+				began := time.Now()
+				if list, err := objects.List(ctx, metav1.ListOptions{LabelSelector: "timed"}); err != nil {
+					return err
+				} else if len(list.Items) != count {
+					return fmt.Errorf("listed %d of %d objects", len(list.Items), count)
+				}
+				l.report.add(figure{Name: fmt.Sprintf("List %d objects", count), Unit: "ms"}, s.name, 1000*time.Since(began).Seconds())
+			}
+			return nil
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func concurrently(count int, f func(int) error) error {
+	var calls errgroup.Group
+	calls.SetLimit(16)
+	for i := range count {
+		calls.Go(func() error { return f(i) })
+	}
+	return calls.Wait()
+}
