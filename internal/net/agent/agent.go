@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/config"
+	"kelp/internal/foreign"
 	"kelp/internal/layout"
 	"kelp/internal/net/egress"
 	"kelp/internal/net/gateway"
@@ -50,6 +51,8 @@ type Settings struct {
 	APIPort   uint16
 	// JoinAddress is where other hosts reach the API, if they may.
 	JoinAddress netip.AddrPort
+	// Foreign is set for a node of a cluster that is not kelp's, which has no API here.
+	Foreign *foreign.Node
 }
 
 // Status is the agent's state.
@@ -126,6 +129,9 @@ func (a *agent) start(ctx context.Context) error {
 	runtime.GOMAXPROCS(len(loops) + 2)
 
 	policy, flows, bulk := reach.New(a.Spec.Addresses, a.Network), quota.New(limits.Flows), relay.NewBulk(loops[4:]...)
+	if a.Foreign != nil {
+		policy.Claimed = a.Foreign.Address
+	}
 	err = egress.Start(egress.Config{Spec: a.Spec, Gateway: thread, Intercept: a.Intercept, Policy: policy, Flows: flows, Bulk: bulk}, tcpLoop, udpLoop)
 	if err != nil {
 		return err
@@ -146,7 +152,12 @@ func (a *agent) start(ctx context.Context) error {
 		return fmt.Errorf("serve DNS in the gateway: %w", err)
 	}
 	address := netip.AddrPortFrom(reach.Loopback(netip.IPv4Unspecified()), a.APIPort)
-	if err := a.serveAPI(ctx, api, address, true); err != nil {
+	if a.Foreign != nil {
+		err = a.serveForeign(ctx, api, thread)
+	} else {
+		err = a.serveAPI(ctx, api, address, true)
+	}
+	if err != nil {
 		return err
 	}
 	// Strangers get none of the connections that are kept for the owner.

@@ -42,6 +42,9 @@ func Ordinary(a netip.Addr) bool {
 
 // Policy is the rules of one cluster.
 type Policy struct {
+	// Claimed is an address of the host that the node has too, if there is one.
+	Claimed netip.Addr
+
 	addresses addrs.Plan
 	hostPorts []uint16
 	rules     []Rule
@@ -60,7 +63,7 @@ func New(addresses addrs.Plan, settings config.Network) *Policy {
 	slices.SortStableFunc(open, func(a, b Rule) int { return cmp.Compare(b.Range.Bits(), a.Range.Bits()) })
 	v4, v6 := addresses.IPv4, addresses.IPv6
 	own := rules(false, v4.Pods, v4.Services, v4.Nodes, v6.Pods, v6.Services, v6.Nodes)
-	return &Policy{addresses, settings.HostLoopbackPorts, slices.Concat(rules(false, never...), own, open)}
+	return &Policy{addresses: addresses, hostPorts: settings.HostLoopbackPorts, rules: slices.Concat(rules(false, never...), own, open)}
 }
 
 // Rules lists the rules in order. The first that matches decides, and what
@@ -118,7 +121,7 @@ func Loopback(a netip.Addr) netip.Addr {
 // (CVE-2021-20199) or is of the other IP version.
 func (p *Policy) Apparent(client, target netip.Addr) netip.Addr {
 	f := p.Family(target)
-	if client.Is4() != target.Is4() || !client.IsGlobalUnicast() || client.Is4In6() || f.Contains(client) {
+	if client.Is4() != target.Is4() || !client.IsGlobalUnicast() || client.Is4In6() || f.Contains(client) || client == p.Claimed {
 		return f.Client()
 	}
 	return client

@@ -125,7 +125,7 @@ func (l *Link) addAgent(o Options, spec gateway.Spec) (err error) {
 		return err
 	}
 	l.closers = append(l.closers, l.status, files.Status)
-	settings := agent.Settings{Spec: spec, Intercept: l.driver == config.DriverBuiltin, Network: o.Plan.Config.Network, APIPort: o.APIPort}
+	settings := agent.Settings{Spec: spec, Intercept: l.driver == config.DriverBuiltin, Network: o.Plan.Config.Network, APIPort: o.APIPort, Foreign: o.Plan.Foreign}
 	if o.Plan.Member != nil {
 		settings.JoinAddress = o.Plan.Member.API
 	}
