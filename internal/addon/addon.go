@@ -36,7 +36,7 @@ var ApplyOptions = metav1.ApplyOptions{FieldManager: "kelp", Force: true}
 func Install(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
 	gvisor := &nodev1.RuntimeClass{ObjectMeta: metav1.ObjectMeta{Name: config.GVisorHandler}, Handler: config.GVisorHandler}
 	errs := []error{
-		installRBAC(ctx, api),
+		installRBAC(ctx, n, api),
 		ensure(ctx, api.RbacV1().ClusterRoles(), metricsReader()),
 		ensure(ctx, api.CoreV1().Services(metav1.NamespaceSystem), dnsService(n)),
 		ensure(ctx, api.NodeV1().RuntimeClasses(), gvisor),

@@ -2,6 +2,7 @@ package addon
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 
@@ -10,24 +11,23 @@ import (
 	rbacapply "k8s.io/client-go/applyconfigurations/rbac/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"kelp/internal/join"
 	"kelp/internal/layout"
+	"kelp/internal/plan"
 )
 
-const nodeRole = "kelp:node"
+const nodeRole, workerRole = "kelp:node", "kelp:worker"
 
-// nodeRules are the rights of kelp's controllers in the node process.
-func nodeRules() []*rbacapply.PolicyRuleApplyConfiguration {
+// workerRules are the rights of kelp's controllers in every node process.
+// Admission holds a worker to its own volumes.
+func workerRules() []*rbacapply.PolicyRuleApplyConfiguration {
 	read := []string{"get", "list", "watch"}
-	rule := func(group string, verbs []string, resources ...string) *rbacapply.PolicyRuleApplyConfiguration {
-		return rbacapply.PolicyRule().WithAPIGroups(group).WithVerbs(verbs...).WithResources(resources...)
-	}
 	return []*rbacapply.PolicyRuleApplyConfiguration{
 		rule("", read, "namespaces", "nodes", "pods", "services", "persistentvolumeclaims", "persistentvolumes"),
 		rule("discovery.k8s.io", read, "endpointslices"),
 		rule("networking.k8s.io", read, "networkpolicies"),
 		rule("storage.k8s.io", read, "storageclasses"),
 		rule("", []string{"create", "delete"}, "persistentvolumes"),
-		rule("", []string{"patch", "update"}, "services/status"),
 		rule("", []string{"create", "patch", "update"}, "events"),
 		rule("events.k8s.io", []string{"create", "patch", "update"}, "events"),
 		// To tell when a pod can be created.
@@ -36,23 +36,45 @@ func nodeRules() []*rbacapply.PolicyRuleApplyConfiguration {
 	}
 }
 
-// installRBAC writes only when a newer kelp needs other rights.
-func installRBAC(ctx context.Context, api kubernetes.Interface) error {
-	role := rbacapply.ClusterRole(nodeRole).WithRules(nodeRules()...)
+func rule(group string, verbs []string, resources ...string) *rbacapply.PolicyRuleApplyConfiguration {
+	return rbacapply.PolicyRule().WithAPIGroups(group).WithVerbs(verbs...).WithResources(resources...)
+}
+
+func installRBAC(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
+	err := installRole(ctx, api, nodeRole, layout.NodeAddonsGroup, append(workerRules(), rule("", []string{"patch", "update"}, "services/status")))
+	if err != nil || n.Member == nil {
+		return err
+	}
+	return errors.Join(
+		installRole(ctx, api, workerRole, layout.WorkerAddonsGroup, workerRules()),
+		bind(ctx, api, "kelp:joiners", "system:node-bootstrapper", join.WorkerTokens, join.ControlPlaneTokens),
+	)
+}
+
+// installRole writes only when a newer kelp needs other rights.
+func installRole(ctx context.Context, api kubernetes.Interface, name, group string, rules []*rbacapply.PolicyRuleApplyConfiguration) error {
+	role := rbacapply.ClusterRole(name).WithRules(rules...)
 	if !roleIsCurrent(ctx, api, role) {
 		if _, err := api.RbacV1().ClusterRoles().Apply(ctx, role, ApplyOptions); err != nil {
-			return fmt.Errorf("apply the role %s: %w", nodeRole, err)
+			return fmt.Errorf("apply the role %s: %w", name, err)
 		}
 	}
-	return ensure(ctx, api.RbacV1().ClusterRoleBindings(), &rbacv1.ClusterRoleBinding{
-		ObjectMeta: metav1.ObjectMeta{Name: nodeRole},
-		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: nodeRole},
-		Subjects:   []rbacv1.Subject{{APIGroup: rbacv1.GroupName, Kind: rbacv1.GroupKind, Name: layout.NodeAddonsGroup}},
-	})
+	return bind(ctx, api, name, name, group)
+}
+
+func bind(ctx context.Context, api kubernetes.Interface, name, role string, groups ...string) error {
+	binding := &rbacv1.ClusterRoleBinding{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: role},
+	}
+	for _, group := range groups {
+		binding.Subjects = append(binding.Subjects, rbacv1.Subject{APIGroup: rbacv1.GroupName, Kind: rbacv1.GroupKind, Name: group})
+	}
+	return ensure(ctx, api.RbacV1().ClusterRoleBindings(), binding)
 }
 
 func roleIsCurrent(ctx context.Context, api kubernetes.Interface, want *rbacapply.ClusterRoleApplyConfiguration) bool {
-	stored, err := api.RbacV1().ClusterRoles().Get(ctx, nodeRole, metav1.GetOptions{})
+	stored, err := api.RbacV1().ClusterRoles().Get(ctx, *want.Name, metav1.GetOptions{})
 	if err != nil {
 		return false
 	}

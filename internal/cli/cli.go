@@ -30,6 +30,8 @@ type app struct {
 	Streams
 	progress *progress
 	name     string
+	// named is set if the user gave that name.
+	named bool
 	// understood is set once the command line has been accepted.
 	understood bool
 }
@@ -96,10 +98,12 @@ func (a *app) command() *cobra.Command {
 user namespace. Start with: kelp up
 
 State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/kelp.`,
-		Version:          version.Kelp,
-		SilenceErrors:    true,
-		SilenceUsage:     true,
-		PersistentPreRun: func(*cobra.Command, []string) { a.understood = true },
+		Version:       version.Kelp,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+		PersistentPreRun: func(cmd *cobra.Command, _ []string) {
+			a.understood, a.named = true, cmd.Flags().Changed("name") || os.Getenv("KELP_CLUSTER") != ""
+		},
 	}
 	root.SetIn(a.In)
 	root.SetOut(a.Out)
@@ -107,7 +111,7 @@ State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/ke
 	root.PersistentFlags().StringVar(&a.name, "name", cmp.Or(os.Getenv("KELP_CLUSTER"), cluster.DefaultName), "the cluster to act on; also $KELP_CLUSTER")
 	_ = root.RegisterFlagCompletionFunc("name", completeNames)
 	root.AddCommand(
-		a.up(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
+		a.up(), a.join(), a.token(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
 		a.kubectl(), a.kubeconfig(), a.shell(), a.image(), a.snapshot(), a.service(), a.version(),
 	)
 	root.InitDefaultCompletionCmd()
@@ -148,6 +152,9 @@ func (a *app) cluster() (state.Cluster, error) {
 	home, err := state.FindHome(os.Getenv)
 	if err != nil {
 		return state.Cluster{}, err
+	}
+	if !a.named && a.name == cluster.DefaultName {
+		return cluster.Default(home), nil
 	}
 	c, err := home.Cluster(a.name)
 	if err != nil && a.name == os.Getenv("KELP_CLUSTER") && a.name != "" {

@@ -25,9 +25,9 @@ func (a *app) down() *cobra.Command {
 			}
 			wasRunning, err := cluster.Down(ctx, c, a.progress)
 			if err == nil && (wasRunning || wasStarting) {
-				a.progress.say(fmt.Sprintf("Cluster %q is stopped; %s brings it back.", c.Name, cluster.Command(c, "up")))
+				a.progress.say(fmt.Sprintf("%s is stopped; %s brings it back.", title(c), cluster.Command(c, "up")))
 			} else if err == nil {
-				a.progress.say(fmt.Sprintf("Cluster %q was not running.", c.Name))
+				a.progress.say(fmt.Sprintf("%s was not running.", title(c)))
 			}
 			return err
 		}),
@@ -41,15 +41,15 @@ func (a *app) delete() *cobra.Command {
 		Short: "Remove a cluster with its objects, images and volumes",
 		Args:  cobra.NoArgs,
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
-			existed := c.Exists()
+			existed, was := c.Exists(), title(c)
 			if existed && !yes {
-				if err := a.confirm(ctx, fmt.Sprintf("Delete cluster %q with all its objects, images and volumes?", c.Name)); err != nil {
+				if err := a.confirm(ctx, fmt.Sprintf("Delete %s %q with all its objects, images and volumes?", cluster.Noun(c), c.Name)); err != nil {
 					return err
 				}
 			}
 			err := cluster.Delete(ctx, c, a.progress)
 			if err == nil && existed {
-				a.progress.say(fmt.Sprintf("Cluster %q is deleted.", c.Name))
+				a.progress.say(was + " is deleted.")
 			} else if err == nil {
 				a.progress.say(fmt.Sprintf("Cluster %q does not exist.", c.Name))
 			}

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -32,9 +33,9 @@ func (a *app) kubectl() *cobra.Command {
 
 func (a *app) takeName(args []string) []string {
 	if len(args) > 1 && args[0] == "--name" {
-		a.name, args = args[1], args[2:]
+		a.name, a.named, args = args[1], true, args[2:]
 	} else if len(args) > 0 && strings.HasPrefix(args[0], "--name=") {
-		a.name, args = strings.TrimPrefix(args[0], "--name="), args[1:]
+		a.name, a.named, args = strings.TrimPrefix(args[0], "--name="), true, args[1:]
 	}
 	if len(args) > 0 && args[0] == "--" {
 		return args[1:]
@@ -59,7 +60,7 @@ func needsCluster(args []string) bool {
 func (a *app) runKubectl(ctx context.Context, args []string) error {
 	c, err := a.cluster()
 	if err == nil && needsCluster(args) {
-		err = cluster.CheckRunning(ctx, c)
+		err = cmp.Or(cluster.CheckAdmin(c), cluster.CheckRunning(ctx, c))
 	}
 	if err != nil {
 		return err

@@ -5,7 +5,9 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -36,10 +38,25 @@ func printStatus(w io.Writer, s cluster.Status) {
 			printf(w, "%s:\t%s\n", name, value)
 		}
 	}
-	field("Cluster", s.Name)
+	switch {
+	case s.Joined == nil:
+		field("Cluster", s.Name)
+	case s.Joined.Worker:
+		field("Node", fmt.Sprintf("%s, a worker of the cluster %s", s.Name, untrusted.Text(s.Joined.Cluster)))
+	default:
+		field("Node", fmt.Sprintf("%s, a control-plane node of the cluster %s", s.Name, untrusted.Text(s.Joined.Cluster)))
+	}
 	field("State", string(s.State))
 	field("Kubernetes", s.Kubernetes)
 	field("API", s.APIServer)
+	if m := s.Member; m != nil && m.ControlPlane() {
+		field("Open ports", fmt.Sprintf("%s/TCP for joining, %d/UDP for the other nodes", m.API, m.Endpoint.Port()))
+	} else if m != nil {
+		field("Open ports", fmt.Sprintf("%d/UDP for the other nodes", m.Endpoint.Port()))
+	}
+	for _, name := range slices.Sorted(maps.Keys(s.Siblings)) {
+		field("Also here", fmt.Sprintf("node %s, %s", name, s.Siblings[name]))
+	}
 	field("Context", s.Context)
 	field("Folder", s.Folder)
 	field("Pods", strings.Join(s.PodCIDRs, ", "))

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -24,6 +25,9 @@ type upFlags struct {
 	mounts                             []string
 	timeout                            time.Duration
 	foreground, keepContext            bool
+	advertiseAddress                   string
+	nodes                              int
+	joining                            *cluster.Joining
 }
 
 func (a *app) up() *cobra.Command {
@@ -34,22 +38,40 @@ func (a *app) up() *cobra.Command {
 		Long: `Start a cluster, creating it if needed, and return once a pod can run in it.
 The context kelp-NAME is added to your kubeconfig and made the current one.
 
-A cluster remembers its settings. --config replaces all of them; --mount and
---publish-address replace their own.`,
+A cluster remembers its settings. --config replaces all of them, and each other
+flag its own.`,
 		Example: `  kelp up
   kelp up --name dev --mount ~/src:/src:ro --config kelp.yaml`,
 		Args: cobra.NoArgs,
-		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error { return a.runUp(ctx, c, f) }),
 	}
+	cmd.RunE = a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
+		if cmd.Flags().Changed("nodes") && (f.nodes < 1 || f.nodes > config.MaxNodes) {
+			return usagef("--nodes: %d is not from 1 to %d", f.nodes, config.MaxNodes)
+		}
+		return a.runUp(ctx, c, f)
+	})
+	f.register(cmd)
+	cmd.Flags().IntVar(&f.nodes, "nodes", 0, "run this many nodes on this host (default 1)")
+	return cmd
+}
+
+// register adds the flags that up and join share.
+func (f *upFlags) register(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.StringVar(&f.config, "config", "", "read settings from this YAML `file`; - is standard input")
 	flags.StringVar(&f.kubeconfig, "kubeconfig", "", "add the context to this `file` (default $KUBECONFIG or ~/.kube/config)")
 	flags.BoolVar(&f.keepContext, "keep-context", false, "leave the kubeconfig's current context as it is")
 	flags.StringArrayVar(&f.mounts, "mount", nil, "show a host path in the node, as `HOST[:NODE][:ro]`; may be repeated")
 	flags.StringVar(&f.publishAddress, "publish-address", "", "open Services and host ports on this `IP` of the host (default loopback)")
+	flags.StringVar(&f.advertiseAddress, "advertise-address", "", "let other hosts' nodes reach this one at this `IP` of the host")
 	flags.DurationVar(&f.timeout, "timeout", 5*time.Minute, "give up, and stop the cluster, after this long; 0 waits for ever")
 	flags.BoolVar(&f.foreground, "foreground", false, "stay running, and stop the cluster on Ctrl-C or SIGTERM")
-	return cmd
+}
+
+// title begins a sentence about c.
+func title(c state.Cluster) string {
+	noun := cluster.Noun(c)
+	return fmt.Sprintf("%s%s %q", strings.ToUpper(noun[:1]), noun[1:], c.Name)
 }
 
 func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
@@ -68,12 +90,20 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 	if err != nil {
 		return err
 	}
+	up := fmt.Sprintf("%s is up in %.1fs: Kubernetes %s", title(c), time.Since(began).Seconds(), version.Kubernetes)
+	switch worker := cluster.CheckAdmin(c) != nil; {
+	case started.WasRunning && worker:
+		a.progress.say(title(c) + " is already running.")
+	case started.WasRunning:
+		a.progress.say(fmt.Sprintf("%s is already running; its context is %s.", title(c), c.Context()))
+	case worker:
+		a.progress.say(fmt.Sprintf("%s, as a worker.\n%s stops it.", up, cluster.Command(c, "down")))
+	default:
+		a.progress.say(fmt.Sprintf("%s, context %s.\nTry: %s", up, c.Context(), cluster.Command(c, "kubectl get nodes")))
+	}
 	if started.WasRunning {
-		a.progress.say(fmt.Sprintf("Cluster %q is already running; its context is %s.", c.Name, c.Context()))
 		return nil
 	}
-	a.progress.say(fmt.Sprintf("Cluster %q is up in %.1fs: Kubernetes %s, context %s.\nTry: %s",
-		c.Name, time.Since(began).Seconds(), version.Kubernetes, c.Context(), cluster.Command(c, "kubectl get nodes")))
 	if f.foreground {
 		if err := systemd.NotifyReady(); err != nil {
 			a.progress.Note("cannot tell systemd that the cluster is up: " + err.Error())
@@ -88,6 +118,7 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 
 func (a *app) upOptions(c state.Cluster, f upFlags) (cluster.UpOptions, error) {
 	o := cluster.UpOptions{Foreground: f.foreground, KeepContext: f.keepContext}
+	o.Settings.Nodes, o.Settings.Join = f.nodes, f.joining
 	if f.timeout < 0 {
 		return o, usagef("--timeout: %s is negative", f.timeout)
 	}
@@ -106,10 +137,11 @@ func (a *app) upOptions(c state.Cluster, f upFlags) (cluster.UpOptions, error) {
 		o.Settings.Mounts = append(o.Settings.Mounts, m)
 	}
 	var err error
-	if f.publishAddress != "" {
-		if o.Settings.PublishAddress, err = netip.ParseAddr(f.publishAddress); err != nil {
-			return o, usagef("--publish-address: %q is not an IP address", f.publishAddress)
-		}
+	if o.Settings.PublishAddress, err = parseAddress("--publish-address", f.publishAddress); err != nil {
+		return o, err
+	}
+	if o.Settings.AdvertiseAddress, err = parseAddress("--advertise-address", f.advertiseAddress); err != nil {
+		return o, err
 	}
 	if f.config != "" {
 		var file config.Config
@@ -125,4 +157,12 @@ func (a *app) upOptions(c state.Cluster, f upFlags) (cluster.UpOptions, error) {
 	}
 	o.Kubeconfig, err = filepath.Abs(cmp.Or(f.kubeconfig, kubeconfig.Default(os.Getenv("KUBECONFIG"), cmp.Or(home, string(c.Home)))))
 	return o, err
+}
+
+func parseAddress(flag, text string) (netip.Addr, error) {
+	address, err := netip.ParseAddr(text)
+	if err != nil && text != "" {
+		return address, usagef("%s: %q is not an IP address", flag, text)
+	}
+	return address, nil
 }

@@ -3,8 +3,12 @@
 package cluster
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"os"
+	"regexp"
+	"strings"
 
 	"kelp/internal/keeper"
 	"kelp/internal/state"
@@ -33,9 +37,39 @@ func load(c state.Cluster) (*state.Record, error) {
 // DefaultName is the cluster that commands act on unless told otherwise.
 const DefaultName = "kelp"
 
+var notInName = regexp.MustCompile(`[^a-z0-9]+`)
+
+// HostNodeName is the name of a node that joins from this host, unless the user
+// gives it one.
+func HostNodeName() string {
+	name, _ := os.Hostname()
+	name, _, _ = strings.Cut(strings.ToLower(name), ".")
+	name = notInName.ReplaceAllString(name, "-")
+	// Hosts of one site tend to differ at the end.
+	return cmp.Or(strings.Trim(name[max(len(name)-40, 0):], "-"), "node")
+}
+
+// Default is what a command acts on when no name is given: DefaultName, unless
+// this host has joined a cluster and has none of its own.
+func Default(home state.Home) state.Cluster {
+	usual, node := state.Cluster{Home: home, Name: DefaultName}, state.Cluster{Home: home, Name: HostNodeName()}
+	if r, _ := node.Load(); r != nil && r.Joined != nil && (!usual.Exists() || keeper.OtherHost(usual.Node()) != "") {
+		return node
+	}
+	return usual
+}
+
+// Noun is what messages call c: a node if it has joined, and else a cluster.
+func Noun(c state.Cluster) string {
+	if r, _ := c.Load(); r != nil && r.Joined != nil {
+		return "node"
+	}
+	return "cluster"
+}
+
 // Command spells a kelp command for this cluster.
 func Command(c state.Cluster, verb string) string {
-	if c.Name == DefaultName {
+	if c == Default(c.Home) {
 		return "kelp " + verb
 	}
 	return "kelp --name " + c.Name + " " + verb

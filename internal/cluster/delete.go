@@ -13,6 +13,7 @@ import (
 
 	"kelp/internal/host"
 	"kelp/internal/kubeconfig"
+	"kelp/internal/lockfile"
 	"kelp/internal/mount"
 	"kelp/internal/payload"
 	"kelp/internal/state"
@@ -28,7 +29,8 @@ const trashPrefix = "deleted-"
 // Delete stops the cluster and removes it, with its context in the user's
 // kubeconfig. It also finishes any delete that was cut short.
 func Delete(ctx context.Context, c state.Cluster, p Progress) error {
-	if _, err := c.Load(); errors.Is(err, state.ErrNewer) {
+	record, err := c.Load()
+	if errors.Is(err, state.ErrNewer) {
 		return err
 	}
 	// The service would make the cluster anew at the next boot.
@@ -37,7 +39,14 @@ func Delete(ctx context.Context, c state.Cluster, p Progress) error {
 			return err
 		}
 	}
-	done := p.Step("Deleting the cluster")
+	done := p.Step("Deleting the " + Noun(c))
+	if record != nil && (!lockfile.Held(c.Node().Lock()) || CheckRunning(ctx, c) == nil) {
+		// While it still runs, so that etcd has the votes to let it go.
+		leave(ctx, c, record, p)
+	}
+	if err := eachSibling(c, func(s state.Cluster) error { return discard(ctx, s, p) }); err != nil {
+		return err
+	}
 	if _, err := os.Lstat(c.Dir()); err == nil {
 		if err := discard(ctx, c, p); err != nil {
 			return err

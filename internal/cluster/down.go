@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"kelp/internal/keeper"
@@ -21,11 +22,15 @@ const (
 
 // Down stops the cluster and keeps its data. It reports whether it was running.
 func Down(ctx context.Context, c state.Cluster, p Progress) (wasRunning bool, err error) {
-	if !lockfile.Held(c.Node().Lock()) {
+	running := func(c state.Cluster) bool { return lockfile.Held(c.Node().Lock()) }
+	if !running(c) && !slices.ContainsFunc(c.Siblings(), running) {
 		_, err := load(c)
 		return false, err
 	}
-	done := p.Step("Stopping the cluster")
+	done := p.Step("Stopping the " + Noun(c))
+	if err := eachSibling(c, func(s state.Cluster) error { _, err := Down(ctx, s, quiet{p}); return err }); err != nil {
+		return true, err
+	}
 	lock, err := seize(ctx, c, client(c).Stop, p)
 	if err != nil {
 		return true, err

@@ -16,6 +16,10 @@ import (
 // Checks judges the host for a cluster, whose IDs are settled if it exists.
 func Checks(c state.Cluster, caps host.Capabilities) []host.Check {
 	record, _ := c.Load() // The caller reports a damaged one.
+	return checksFor(c, record, caps)
+}
+
+func checksFor(c state.Cluster, record *state.Record, caps host.Capabilities) []host.Check {
 	if record == nil || caps.RealRoot || !caps.Namespaces.OK() {
 		return caps.Checks()
 	}

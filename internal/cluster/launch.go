@@ -38,9 +38,14 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 		return nil, err
 	}
 
+	standing, err := findStanding(ctx, c, old, s, cfg, p)
+	if err != nil {
+		return nil, err
+	}
+
 	done := p.Step("Checking the host")
 	caps := host.Probe(ctx, c.Home.Temp())
-	checks := Checks(c, caps)
+	checks := checksFor(c, old, caps)
 	if err := host.Refusal(checks); err != nil {
 		return nil, fmt.Errorf("%w\nFor the whole report: kelp doctor", err)
 	}
@@ -52,7 +57,7 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	if err != nil {
 		return nil, err
 	}
-	if err := choosePort(&record, cfg.APIServer.Port, p); err != nil {
+	if err := choosePort(&record, cfg, standing.address, p); err != nil {
 		return nil, err
 	}
 	files, registryNotes, err := registry.Files(ctx, cfg.Images, os.Environ())
@@ -73,6 +78,9 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
+	if err := standing.take(ctx, &record, cfg, p); err != nil {
+		return nil, err
+	}
 	if err := c.Save(&record); err != nil {
 		return nil, err
 	}
@@ -80,16 +88,20 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 		Cluster: c.Name, Name: c.Name, Addresses: record.Addresses, Config: cfg,
 		UIDs: record.Node.IDs.UIDs.Size(), GIDs: record.Node.IDs.GIDs.Size(), Snapshotter: record.Node.Snapshotter,
 		Cgroups:   caps.Cgroups.Controllers,
-		WasUp:     len(record.Kubeconfigs) > 0,
+		WasUp:     len(record.CA) > 0,
 		Allowance: caps.Allowance,
 		MoreIDs:   caps.MoreIDs(cfg.UserNamespaces),
+	}
+	mesh, err := standing.settle(&record, &node)
+	if err != nil {
+		return nil, err
 	}
 	all := hostFiles(&node, record.Node.MachineID)
 	maps.Copy(all, files)
 	maps.Copy(all, loan.Files)
 	node.Borrowed = loan.Mounts
 	return keeper.Start(ctx, keeper.Launch{
-		Cluster: c, Record: record, Plan: node, Files: all, Payload: programs.Dir, CgroupSource: caps.Cgroups.Source,
+		Cluster: c, Record: record, Plan: node, Mesh: mesh, Files: all, Payload: programs.Dir, CgroupSource: caps.Cgroups.Source,
 		Notes: slices.Concat(host.Warnings(checks), overlapNotes(record.Addresses, hostRanges), registryNotes, loan.Notes),
 	}, lock, programs.Lock)
 }
@@ -106,7 +118,7 @@ func decide(c state.Cluster, old *state.Record, cfg config.Config, caps host.Cap
 		machineID := make([]byte, 16)
 		_, _ = rand.Read(machineID)
 		return state.Record{
-			Format: state.Format, Name: c.Name, Created: time.Now().UTC().Truncate(time.Second), Addresses: addresses,
+			Name: c.Name, Created: time.Now().UTC().Truncate(time.Second), Addresses: addresses,
 			Node: state.NodeRecord{MachineID: hex.EncodeToString(machineID), IDs: caps.UsableIDs(), Snapshotter: caps.Snapshotter()},
 		}, err
 	}

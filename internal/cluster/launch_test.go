@@ -107,9 +107,9 @@ func TestATakenPort(t *testing.T) {
 	defer l.Close()
 	taken := l.Addr().(*net.TCPAddr).AddrPort().Port()
 	var said notes
-	wantError(t, choosePort(&state.Record{}, taken, &said), "apiServer.port")
+	wantError(t, choosePort(&state.Record{}, config.Config{APIServer: config.APIServer{Port: taken}}, hostAddress{}, &said), "apiServer.port")
 	r := state.Record{APIPort: taken}
-	if err := choosePort(&r, 0, &said); err != nil || r.APIPort == taken || len(said) != 1 {
+	if err := choosePort(&r, config.Config{}, hostAddress{}, &said); err != nil || r.APIPort == taken || len(said) != 1 {
 		t.Errorf("port %d, %v, notes %q", r.APIPort, err, said)
 	}
 }

@@ -4,9 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"syscall"
 
+	"kelp/internal/config"
 	"kelp/internal/state"
 )
 
@@ -16,12 +16,18 @@ const firstAPIPort, apiPorts = 20000, 10000
 
 // choosePort sets the API's host port: the one asked for, or else the one of
 // the last start if it is free, or else a new one.
-func choosePort(r *state.Record, asked uint16, p Progress) error {
-	if asked != 0 {
+func choosePort(r *state.Record, cfg config.Config, address hostAddress, p Progress) error {
+	if address.IsValid() && cfg.MeshPort != 0 {
+		if err := tryUDP(cfg.MeshPort); err != nil {
+			return fmt.Errorf("meshPort: %w; choose another, or leave the setting out", err)
+		}
+	}
+	tryPort := func(port uint16) error { return address.tryPorts(port, cfg) }
+	if asked := cfg.APIServer.Port; asked != 0 {
 		r.APIPort = asked
 		switch err := tryPort(asked); {
 		case errors.Is(err, syscall.EADDRINUSE):
-			return fmt.Errorf("apiServer.port: port %d is in use on 127.0.0.1; free it, choose another, or leave the setting out", asked)
+			return fmt.Errorf("apiServer.port: port %d is in use; free it, choose another, or leave the setting out", asked)
 		case errors.Is(err, syscall.EACCES):
 			return fmt.Errorf("apiServer.port: the host does not let this user listen on port %d; choose one from 1024 up", asked)
 		default:
@@ -43,12 +49,4 @@ func choosePort(r *state.Record, asked uint16, p Progress) error {
 		}
 	}
 	return fmt.Errorf("find a port for the API: %w", err)
-}
-
-func tryPort(port uint16) error {
-	l, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: int(port)})
-	if err != nil {
-		return err
-	}
-	return l.Close()
 }

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -18,8 +19,12 @@ type Settings struct {
 	// File, if set, replaces all earlier settings.
 	File *config.Config
 	// Mounts add to the file's, or without a file replace the earlier ones.
-	Mounts         []config.Mount
-	PublishAddress netip.Addr
+	Mounts           []config.Mount
+	PublishAddress   netip.Addr
+	AdvertiseAddress netip.Addr
+	Nodes            int
+	// Join is set by kelp join.
+	Join *Joining
 }
 
 func (s Settings) apply(c state.Cluster, earlier config.Config) (config.Config, error) {
@@ -33,6 +38,7 @@ func (s Settings) apply(c state.Cluster, earlier config.Config) (config.Config, 
 	if s.PublishAddress.IsValid() {
 		cfg.Network.PublishAddress = s.PublishAddress
 	}
+	cfg.AdvertiseAddress, cfg.Nodes = cmp.Or(s.AdvertiseAddress, cfg.AdvertiseAddress), cmp.Or(s.Nodes, cfg.Nodes)
 	if err := cfg.Validate(); err != nil {
 		return cfg, err
 	}

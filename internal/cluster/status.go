@@ -9,6 +9,7 @@ import (
 	"kelp/internal/config"
 	"kelp/internal/keeper"
 	"kelp/internal/lockfile"
+	"kelp/internal/member"
 	"kelp/internal/net/ports"
 	"kelp/internal/net/quota"
 	"kelp/internal/state"
@@ -20,25 +21,31 @@ const Unknown keeper.State = "unknown"
 
 // Status is what kelp status and kelp list report.
 type Status struct {
-	Name           string             `json:"name"`
-	State          keeper.State       `json:"state"`
-	Created        time.Time          `json:"created,omitzero"`
-	Kubernetes     string             `json:"kubernetes,omitempty"`
-	APIServer      string             `json:"apiServer,omitempty"`
-	Context        string             `json:"context"`
-	Folder         string             `json:"folder"`
-	PodCIDRs       []string           `json:"podCIDRs,omitempty"`
-	ServiceCIDRs   []string           `json:"serviceCIDRs,omitempty"`
-	NetworkDriver  string             `json:"networkDriver,omitempty"`
-	Snapshotter    string             `json:"snapshotter,omitempty"`
-	SubordinateIDs uint32             `json:"subordinateIDs"`
-	IDBlocks       *IDBlocks          `json:"idBlocks,omitempty"`
-	Cgroups        *keeper.Cgroups    `json:"cgroups,omitempty"`
-	Service        string             `json:"service,omitempty"`
-	Mounts         []config.Mount     `json:"mounts,omitempty"`
-	Components     []supervise.Status `json:"components,omitempty"`
-	Ports          []ports.Result     `json:"ports,omitempty"`
-	Flows          quota.Usage        `json:"flows,omitzero"`
+	Name  string       `json:"name"`
+	State keeper.State `json:"state"`
+	// Joined is set for a node of a cluster that began elsewhere, and Member for
+	// a running node of a cluster that can have several.
+	Joined *state.Joined  `json:"joined,omitempty"`
+	Member *member.Member `json:"member,omitempty"`
+	// Siblings are the states of the further nodes on this host, by name.
+	Siblings       map[string]keeper.State `json:"siblings,omitempty"`
+	Created        time.Time               `json:"created,omitzero"`
+	Kubernetes     string                  `json:"kubernetes,omitempty"`
+	APIServer      string                  `json:"apiServer,omitempty"`
+	Context        string                  `json:"context"`
+	Folder         string                  `json:"folder"`
+	PodCIDRs       []string                `json:"podCIDRs,omitempty"`
+	ServiceCIDRs   []string                `json:"serviceCIDRs,omitempty"`
+	NetworkDriver  string                  `json:"networkDriver,omitempty"`
+	Snapshotter    string                  `json:"snapshotter,omitempty"`
+	SubordinateIDs uint32                  `json:"subordinateIDs"`
+	IDBlocks       *IDBlocks               `json:"idBlocks,omitempty"`
+	Cgroups        *keeper.Cgroups         `json:"cgroups,omitempty"`
+	Service        string                  `json:"service,omitempty"`
+	Mounts         []config.Mount          `json:"mounts,omitempty"`
+	Components     []supervise.Status      `json:"components,omitempty"`
+	Ports          []ports.Result          `json:"ports,omitempty"`
+	Flows          quota.Usage             `json:"flows,omitzero"`
 	// Notes say what the host costs, or why the state is unknown.
 	Notes []string `json:"notes,omitempty"`
 }
@@ -52,6 +59,14 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 	}
 	s.Created, s.APIServer, s.Mounts = record.Created, record.Server(), record.Config.Mounts
 	s.Snapshotter, s.SubordinateIDs = record.Node.Snapshotter, record.Node.IDs.UIDs.Size()-1
+	if s.Joined = record.Joined; record.Worker() {
+		s.APIServer, s.Context = "", ""
+	}
+	s.Siblings = map[string]keeper.State{}
+	for _, sibling := range c.Siblings() {
+		other, _ := Inspect(ctx, sibling)
+		s.Siblings[sibling.Name] = other.State
+	}
 	if HasService(c) {
 		s.Service = ServiceName(c)
 	}
@@ -66,7 +81,7 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 		s.State, s.Kubernetes, s.Mounts = live.State, live.Kubernetes, live.Config.Mounts
 		record.Config, s.Cgroups = live.Config, live.Cgroups
 		s.NetworkDriver, s.Components, s.Ports, s.Notes = live.NetworkDriver, live.Components, live.Ports, live.Notes
-		s.Flows = live.Flows
+		s.Flows, s.Member = live.Flows, live.Member
 	case !errors.Is(err, keeper.ErrAbsent):
 		s.Notes = []string{err.Error()}
 	case !lockfile.Held(c.Node().Lock()):

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -30,16 +31,8 @@ type UpOptions struct {
 	Foreground bool
 }
 
-// Started is a cluster that is up.
-type Started struct {
-	// WasRunning is set if another command had started it.
-	WasRunning bool
-	cluster    state.Cluster
-	child      *keeper.Child
-}
-
-// Up returns once a pod can run in the cluster. If it fails, or ctx ends first,
-// it stops what it started and keeps all data.
+// Up returns once a pod can run on each of this host's nodes. If it fails, or
+// ctx ends first, it stops what it started and keeps all data.
 func Up(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (*Started, error) {
 	if host.IsRealRoot() {
 		return nil, errors.New(host.RootRefusal.String())
@@ -47,25 +40,57 @@ func Up(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (*Started
 	if err := kubeconfig.Check(o.Kubeconfig); err != nil {
 		return nil, err
 	}
+	p = &unrepeated{Progress: p}
+	first, err := upNode(ctx, c, o, p)
+	if err != nil {
+		return nil, err
+	}
+	s := &Started{WasRunning: true}
+	s.add(first)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if first.child != nil {
+		go func() {
+			<-first.child.Done()
+			cancel(errors.New("the first node stopped"))
+		}()
+	}
+	err = s.startSiblings(ctx, c, first.config, p)
+	for _, n := range slices.Backward(s.own) {
+		if err != nil {
+			n.child.Abort()
+		} else if !o.Foreground {
+			n.child.Detach()
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func upNode(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (runningNode, error) {
 	for {
 		// A folder that this kelp cannot read is left untouched.
-		if _, err := c.Load(); err != nil {
-			return nil, err
+		old, err := c.Load()
+		if err == nil {
+			err = o.Settings.Join.fits(c, old)
+		}
+		if err != nil {
+			return runningNode{}, err
 		}
 		lock, err := tryLock(c)
 		if err == nil {
 			return start(ctx, c, lock, o, p)
 		} else if !errors.Is(err, lockfile.ErrHeld) {
-			return nil, err
+			return runningNode{}, err
 		}
 		// Another command has the cluster. It may be starting it, or stopping it.
-		if err = join(ctx, c, o, p); err == nil {
-			return &Started{WasRunning: true}, nil
-		} else if !errors.Is(err, keeper.ErrAbsent) {
-			return nil, err
+		if cfg, err := attach(ctx, c, o, p); !errors.Is(err, keeper.ErrAbsent) {
+			return runningNode{cluster: c, config: cfg}, err
 		}
 		if err := pause(ctx, c, false); err != nil {
-			return nil, err
+			return runningNode{}, err
 		}
 	}
 }
@@ -101,32 +126,38 @@ func pause(ctx context.Context, c state.Cluster, answered bool) error {
 	return nil
 }
 
-func start(ctx context.Context, c state.Cluster, lock *os.File, o UpOptions, p Progress) (*Started, error) {
+func start(ctx context.Context, c state.Cluster, lock *os.File, o UpOptions, p Progress) (runningNode, error) {
 	child, err := launch(ctx, c, lock, o.Settings, p)
 	if err != nil && !c.Exists() {
+		// A joiner's key stays, and so its folder: the cluster may know it already.
 		for _, path := range []string{c.Node().Lock(), string(c.Node()), filepath.Dir(string(c.Node())), c.Dir()} {
 			_ = os.Remove(path)
 		}
 	}
 	lock.Close()
 	if err != nil {
-		return nil, err
+		return runningNode{}, err
 	}
 	status, err := awaitChild(ctx, c, child, p)
 	if err == nil {
-		err = client(c).AddKubeconfig(ctx, o.Kubeconfig, o.KeepContext)
+		err = addContext(ctx, c, o)
 	}
 	if err != nil {
 		child.Abort()
-		return nil, fmt.Errorf("%w\nThe cluster is stopped, with its data kept. For details: %s", err, Command(c, "logs"))
+		return runningNode{}, fmt.Errorf("%w\nThe %s is stopped, with its data kept. For details: %s", err, Noun(c), Command(c, "logs"))
 	}
 	for _, note := range status.Notes {
 		p.Note(note)
 	}
-	if !o.Foreground {
-		child.Detach()
+	return runningNode{c, status.Config, child}, nil
+}
+
+// addContext adds the cluster to the user's kubeconfig, which a worker cannot.
+func addContext(ctx context.Context, c state.Cluster, o UpOptions) error {
+	if record, err := load(c); err != nil || record.Worker() {
+		return err
 	}
-	return &Started{cluster: c, child: child}, nil
+	return client(c).AddKubeconfig(ctx, o.Kubeconfig, o.KeepContext)
 }
 
 // awaitChild follows a keeper that this process started until its cluster is up.
@@ -149,9 +180,9 @@ func awaitChild(ctx context.Context, c state.Cluster, child *keeper.Child, p Pro
 	}
 }
 
-// join waits for a cluster that another command runs, and says how its settings
-// differ from those asked for.
-func join(ctx context.Context, c state.Cluster, o UpOptions, p Progress) error {
+// attach waits for a cluster that another command runs, and returns its settings.
+// It says how they differ from those asked for.
+func attach(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (config.Config, error) {
 	steps := newSteps(p)
 	status, err := client(c).AwaitRunning(ctx, func(s keeper.Status) {
 		if s.State == keeper.Starting || s.State == keeper.Degraded {
@@ -159,9 +190,13 @@ func join(ctx context.Context, c state.Cluster, o UpOptions, p Progress) error {
 		}
 	})
 	if err != nil {
-		return steps.explain(err)
+		return status.Config, steps.explain(err)
 	}
 	steps.finish()
+	return status.Config, adopt(ctx, c, status, o, p)
+}
+
+func adopt(ctx context.Context, c state.Cluster, status keeper.Status, o UpOptions, p Progress) error {
 	if o.Foreground {
 		return fmt.Errorf("cluster %q is already running, so it cannot run in the foreground; run %s first", c.Name, Command(c, "down"))
 	}
@@ -183,20 +218,5 @@ func join(ctx context.Context, c state.Cluster, o UpOptions, p Progress) error {
 	if status.Version != version.Kelp {
 		p.Note(fmt.Sprintf("the cluster runs kelp %s, and this is %s; to switch, %s", status.Version, version.Kelp, restart))
 	}
-	return client(c).AddKubeconfig(ctx, o.Kubeconfig, o.KeepContext)
-}
-
-// Hold waits for the end of a cluster in the foreground, and stops it when ctx ends.
-func (s *Started) Hold(ctx context.Context, p Progress) error {
-	select {
-	case <-s.child.Done():
-	case <-ctx.Done():
-		done := p.Step("Stopping the cluster")
-		if client(s.cluster).Stop(context.WithoutCancel(ctx)) != nil {
-			s.child.Abort()
-		}
-		<-s.child.Done()
-		done()
-	}
-	return s.child.Err()
+	return addContext(ctx, c, o)
 }

@@ -30,6 +30,9 @@ func Kubeconfig(c state.Cluster) ([]byte, error) {
 	if _, err := load(c); err != nil {
 		return nil, err
 	}
+	if err := CheckAdmin(c); err != nil {
+		return nil, err
+	}
 	data, err := os.ReadFile(c.Kubeconfig())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("cluster %q has never started; run %s", c.Name, Command(c, "up"))

@@ -50,6 +50,14 @@ func (k *keeper) renew(ctx context.Context) error {
 		return err
 	}
 	defer data.Close()
+	k.mu.Lock()
+	record := k.launch.Record
+	k.mu.Unlock()
+	if k.launch.Plan.Joined {
+		if err := k.askCluster(ctx, data, record.Authority()); err != nil || k.launch.Plan.Worker {
+			return err
+		}
+	}
 	credentials, err := pki.Ensure(data, &k.launch.Plan, time.Now())
 	if err != nil {
 		return fmt.Errorf("issue certificates: %w", err)
@@ -57,9 +65,6 @@ func (k *keeper) renew(ctx context.Context) error {
 	if slices.Equal(credentials.Cert, k.admin.entry.Cert) && slices.Equal(credentials.CA, k.admin.entry.CA) {
 		return nil
 	}
-	k.mu.Lock()
-	record := k.launch.Record
-	k.mu.Unlock()
 	entry := kubeconfig.Entry{Name: cluster.Context(), Server: record.Server(), CA: credentials.CA, Cert: credentials.Cert, Key: credentials.Key}
 	// An edit keeps what the user set through kelp kubectl config, such as a namespace.
 	if kubeconfig.Check(cluster.Kubeconfig()) != nil {

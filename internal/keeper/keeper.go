@@ -117,7 +117,7 @@ func (k *keeper) run(ctx context.Context) error {
 	defer k.stopNode(ctx, box)
 
 	outside := os.NewFile(fdOutside, "outside")
-	link, err := uplink.Connect(ctx, uplink.Options{NodePID: box.PID(), Plan: &k.launch.Plan, APIPort: k.launch.Record.APIPort, Sockets: box.Sockets, Outside: outside})
+	link, err := uplink.Connect(ctx, uplink.Options{NodePID: box.PID(), Plan: &k.launch.Plan, APIPort: k.launch.Record.APIPort, Mesh: k.launch.Mesh, Sockets: box.Sockets, Outside: outside})
 	outside.Close()
 	if err != nil {
 		return explain(box, fmt.Errorf("connect the node's network: %w", err))

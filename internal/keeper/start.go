@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"kelp/internal/cgroup"
+	"kelp/internal/member"
 	"kelp/internal/net/uplink"
 	"kelp/internal/plan"
 	"kelp/internal/state"
@@ -39,6 +40,7 @@ type Launch struct {
 	// the cluster has started with them.
 	Record  state.Record `json:"record"`
 	Plan    plan.Node    `json:"plan"`
+	Mesh    *member.Mesh `json:"mesh,omitempty"`
 	Files   plan.Files   `json:"files"`
 	Payload string       `json:"payload"`
 	// CgroupSource is where the node's cgroup comes from, if it gets one. Start

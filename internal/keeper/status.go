@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"kelp/internal/config"
+	"kelp/internal/member"
 	"kelp/internal/net/ports"
 	"kelp/internal/net/quota"
 	"kelp/internal/supervise"
@@ -43,6 +44,7 @@ type Status struct {
 	Version       string             `json:"version"`
 	Kubernetes    string             `json:"kubernetes"`
 	Config        config.Config      `json:"config"`
+	Member        *member.Member     `json:"member,omitempty"`
 	Components    []supervise.Status `json:"components"`
 	NetworkDriver string             `json:"networkDriver"`
 	Cgroups       *Cgroups           `json:"cgroups"`
@@ -90,7 +92,7 @@ func (k *keeper) snapshot() (Status, <-chan struct{}) {
 	defer k.mu.Unlock()
 	s := Status{
 		Version: version.Kelp, Kubernetes: version.Kubernetes,
-		Config: k.launch.Plan.Config, Notes: k.launch.Notes,
+		Config: k.launch.Plan.Config, Member: k.launch.Plan.Member, Notes: k.launch.Notes,
 		Cgroups:    &Cgroups{Controllers: append([]string{}, k.launch.Plan.Cgroups...), Path: string(k.launch.Cgroup)},
 		Components: slices.Concat([]supervise.Status{{Name: Keeper, State: supervise.Running, PID: os.Getpid()}}, k.outside),
 	}

@@ -14,3 +14,6 @@ type Mesh struct {
 	Follow bool  `json:"follow,omitempty"`
 	Peers  Peers `json:"peers"`
 }
+
+// MeshHint is what to check when the other nodes do not answer.
+const MeshHint = "a control-plane node must be up, and no firewall may block the UDP port that kelp status shows there"

@@ -14,14 +14,16 @@ import (
 	"kelp/internal/userns"
 )
 
-// Format is the version of the state folder that this kelp writes.
-const Format = 1
+// Format is the newest version of the state folder. Format 2 is that of a node
+// that has joined, which an older kelp would start as a cluster of its own.
+// Every other folder is still written in format 1.
+const Format = 2
 
 // ErrNewer means that a later kelp wrote the folder.
 var ErrNewer = errors.New("it was written by a newer kelp")
 
-// Record is what kelp remembers about a cluster. Only the holder of the first
-// node's lock writes it.
+// Record is what kelp remembers about a cluster. Only the holder of the node's
+// lock writes it.
 type Record struct {
 	Format  int       `json:"format"`
 	Name    string    `json:"name"`
@@ -31,14 +33,15 @@ type Record struct {
 	APIPort   uint16     `json:"apiPort"`
 	// Config is the last settings with which the cluster started.
 	Config config.Config `json:"config"`
-	// CA is the authority's certificate, by which the cluster's entries in
-	// Kubeconfigs are known.
+	// CA is the authority's certificate, as PEM, by which the cluster's entries
+	// in Kubeconfigs and its other control-plane nodes are known.
 	CA          []byte     `json:"ca,omitempty"`
 	Kubeconfigs []string   `json:"kubeconfigs,omitempty"`
 	Node        NodeRecord `json:"node"`
+	Joined      *Joined    `json:"joined,omitempty"`
 }
 
-// NodeRecord is what the first node's data depends on.
+// NodeRecord is what the node's data depends on.
 type NodeRecord struct {
 	MachineID string `json:"machineID"`
 	// IDs decide who owns the files.
@@ -77,6 +80,9 @@ func (c Cluster) Load() (*Record, error) {
 
 // Save replaces the record.
 func (c Cluster) Save(r *Record) error {
+	if r.Format = 1; r.Joined != nil {
+		r.Format = Format
+	}
 	data, err := json.MarshalIndent(r, "", "  ")
 	if err != nil {
 		return err

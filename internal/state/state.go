@@ -4,10 +4,10 @@
 //	tmp/                         trials, and clusters that are being deleted
 //	clusters/NAME/cluster.json   the Record, with the format's version
 //	clusters/NAME/kubeconfig
-//	clusters/NAME/nodes/NODE/    lock, control.sock, logs/, stage/ and data/
+//	clusters/NAME/nodes/NAME/    lock, control.sock, member.key, peers.json, logs/, stage/ and data/
 //
-// Only data/ is ever visible in a node. Each node has its own folder and lock,
-// so that hosts which share a home can each run one.
+// Only data/ is ever visible in a node. A node that has joined another cluster
+// has a folder like a cluster's, so hosts that share a home can each run one.
 package state
 
 import (
@@ -100,7 +100,7 @@ func (c Cluster) Exists() bool {
 	return !absent(recordErr) || !absent(dataErr)
 }
 
-// Node is the folder of the cluster's first node, which has the cluster's name.
+// Node is the folder of the node, which has the same name.
 func (c Cluster) Node() Node { return Node(filepath.Join(c.Dir(), "nodes", c.Name)) }
 
 // Node is the folder of one node.

@@ -39,7 +39,7 @@ func TestFormat1OpensWhole(t *testing.T) {
 }
 
 func TestRecordsThatAreRefused(t *testing.T) {
-	if _, err := withRecord(t, `{"format": 2, "addresses": "another shape"}`).Load(); !errors.Is(err, ErrNewer) {
+	if _, err := withRecord(t, `{"format": 3, "addresses": "another shape"}`).Load(); !errors.Is(err, ErrNewer) {
 		t.Errorf("a newer format: %v", err)
 	}
 	for _, text := range []string{"", "{", "{}", `{"format": 1}`} {

@@ -151,7 +151,7 @@ func TestLifecycle(t *testing.T) {
 	s.step("a newer state folder is refused", func(s terminal) {
 		s.killEverything()
 		s = s.with("RECORD=" + stateDir + "/clusters/kelp/cluster.json")
-		s.run("cp $RECORD record; jq '.format += 1' record | tee newer >$RECORD")
+		s.run("cp $RECORD record; jq '.format += 1000' record | tee newer >$RECORD")
 		s.fails(upCommand, "newer")
 		s.run("cmp newer $RECORD; cp record $RECORD")
 	})

@@ -14,6 +14,7 @@ import (
 	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
 	"k8s.io/apiserver/pkg/server"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	logsapi "k8s.io/component-base/logs/api/v1"
@@ -23,6 +24,7 @@ import (
 	"kelp/internal/addon/metrics"
 	"kelp/internal/config"
 	"kelp/internal/kube/admission"
+	"kelp/internal/kube/membership"
 	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
 	"kelp/internal/net/addrs"
@@ -79,12 +81,13 @@ func joinRanges(n *plan.Node, pick func(addrs.Family) netip.Prefix) string {
 	return strings.Join(ranges, ",")
 }
 
-func newAPIServer(n *plan.Node) (run func(context.Context) error, err error) {
+func newAPIServer(n *plan.Node, admin kubernetes.Interface, q *quorum) (run func(context.Context) error, err error) {
 	if err := writeEncryptionConfig(); err != nil {
 		return nil, err
 	}
 	o := options.NewServerRunOptions()
 	admission.Register(o.Admission.GenericAdmission, n.Config)
+	membership.Guard(o.Admission.GenericAdmission, n, admin, q.retire)
 	if err := upstream.SetFlags(upstream.FlagSet(o.Flags()), "apiServer", apiServerFlags(n)); err != nil {
 		return nil, err
 	}
@@ -104,12 +107,12 @@ func newAPIServer(n *plan.Node) (run func(context.Context) error, err error) {
 		}
 		utilfeature.DefaultMutableFeatureGate.AddMetrics()
 		globals.AddMetrics()
-		return serveAPI(ctx, completed)
+		return serveAPI(ctx, n, admin, completed)
 	}, nil
 }
 
-// serveAPI is upstream's Run, with the metrics API added, and less to wait for.
-func serveAPI(ctx context.Context, o options.CompletedOptions) (err error) {
+// serveAPI is upstream's Run, with the metrics API and membership added, and less to wait for.
+func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o options.CompletedOptions) (err error) {
 	if o.InformerName, err = cache.NewInformerName("kube-apiserver"); err != nil {
 		return err
 	}
@@ -121,6 +124,10 @@ func serveAPI(ctx context.Context, o options.CompletedOptions) (err error) {
 	generic.SkipOpenAPIInstallation = true
 	addHooks := displaceHooks(generic)
 	metrics.Announce(&config.Aggregator.GenericConfig.Config)
+	nodes := config.KubeAPIs.ControlPlane.VersionedInformers.Core().V1().Nodes().Informer()
+	if err := membership.Gate(&config.Aggregator.GenericConfig.Config, nodes, n, admin); err != nil {
+		return err
+	}
 	completed, err := config.Complete()
 	if err != nil {
 		return err

@@ -20,7 +20,7 @@ import (
 func clientFlags(id layout.Identity) config.Flags {
 	return config.Flags{
 		"kubeconfig": layout.Kubeconfig(id),
-		// There is one of each, and a lease left by a crash would cost 15 s.
+		// Where there can be several of each, function lead elects.
 		"leader-elect": "false",
 		// Their metrics are in the API server's, since they share its registry.
 		"secure-port": "0",

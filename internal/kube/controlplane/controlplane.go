@@ -10,6 +10,7 @@ import (
 	"kelp/internal/addon"
 	"kelp/internal/kube/backup"
 	"kelp/internal/kube/client"
+	"kelp/internal/kube/membership"
 	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
 	"kelp/internal/plan"
@@ -25,8 +26,13 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err := client.WriteKubeconfigs(layout.Admin, layout.ControllerManager, layout.Scheduler); err != nil {
 		return err
 	}
+	admin, err := client.New(layout.Admin)
+	if err != nil {
+		return err
+	}
+	quorum := &quorum{plan: n}
 	// All flags are read before anything starts, so a bad one changes nothing.
-	apiServer, err := newAPIServer(n)
+	apiServer, err := newAPIServer(n, admin, quorum)
 	if err != nil {
 		return err
 	}
@@ -38,15 +44,16 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err != nil {
 		return err
 	}
-	admin, err := client.New(layout.Admin)
-	if err != nil {
-		return err
-	}
 
-	etcd, err := startEtcd(ctx)
+	startup := client.Startup{Pipe: supervisor}
+	if n.WasUp {
+		startup.Patience = 30 * time.Second
+	}
+	etcd, err := startEtcd(ctx, n, &startup)
 	if err != nil {
 		return fmt.Errorf("etcd: %w", err)
 	}
+	quorum.server = etcd.Server
 	// Only etcd holds state, so only it is waited for. The API server would
 	// spend its own shutdown on watches that are about to end anyway.
 	defer etcd.Server.Stop()
@@ -57,9 +64,15 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	parts, running := upstream.NewParts(ctx)
 	parts.Go("etcd", func(ctx context.Context) error { return watchEtcd(ctx, etcd) })
 	parts.Go("kube-apiserver", apiServer)
-	startup := client.Startup{Pipe: supervisor}
-	if n.WasUp {
-		startup.Patience = 30 * time.Second
+	control := func() {
+		parts.Go("kube-controller-manager", controllerManager)
+		parts.Go("kube-scheduler", scheduler)
+		if n.Member != nil {
+			parts.Go("join approver", func(ctx context.Context) error { return membership.Approve(ctx, n, admin) })
+		}
+		if n.Shared() {
+			parts.Go("etcd's members", func(ctx context.Context) error { return quorum.grow(ctx, admin) })
+		}
 	}
 	start := func() error {
 		if err := startup.Await(running, "the API server", func(ctx context.Context) error {
@@ -67,8 +80,11 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 		}); err != nil {
 			return err
 		}
-		parts.Go("kube-controller-manager", controllerManager)
-		parts.Go("kube-scheduler", scheduler)
+		if n.Shared() {
+			parts.Go("election", func(ctx context.Context) error { return lead(ctx, quorum, admin, control) })
+		} else {
+			control()
+		}
 		if err := startup.Hope(running, "the built-in objects", func(ctx context.Context) error {
 			return addon.Install(ctx, n, admin)
 		}); err != nil {

@@ -2,15 +2,17 @@ package controlplane
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"io/fs"
+	"maps"
 	"os"
 	"strconv"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	corev1apply "k8s.io/client-go/applyconfigurations/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
@@ -18,20 +20,23 @@ import (
 	podutil "k8s.io/kubernetes/pkg/api/v1/pod"
 
 	"kelp/internal/addon"
+	"kelp/internal/kube/membership"
 	"kelp/internal/layout"
+	"kelp/internal/member"
 	"kelp/internal/plan"
 )
 
 // completeNodes gives nodes what a kubelet may not set itself: the label that
-// says that it runs in a user namespace, and its slice of the pod range.
+// says that it runs in a user namespace, and for this node its role, its slice
+// of the pod range and its membership.
 func completeNodes(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
 	complete := func(obj any) {
 		node, ok := obj.(*corev1.Node)
 		if !ok {
 			return
 		}
-		if want, needed := nodeAdditions(n, node); needed {
-			if _, err := api.CoreV1().Nodes().Apply(ctx, want, addon.ApplyOptions); err != nil {
+		if patch := nodePatch(n, node); patch != nil {
+			if _, err := api.CoreV1().Nodes().Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{FieldManager: addon.ApplyOptions.FieldManager}); err != nil {
 				klog.ErrorS(err, "Cannot label the node; will retry", "node", node.Name)
 			}
 		}
@@ -48,23 +53,34 @@ func completeNodes(ctx context.Context, n *plan.Node, api kubernetes.Interface) 
 	return nil
 }
 
-func nodeAdditions(n *plan.Node, node *corev1.Node) (want *corev1apply.NodeApplyConfiguration, needed bool) {
-	// The UID keeps the request from making anew a node that was just deleted.
-	want = corev1apply.Node(node.Name).WithUID(node.UID)
+// nodePatch returns a merge patch with what node lacks, or nil.
+func nodePatch(n *plan.Node, node *corev1.Node) []byte {
+	labels, annotations, spec := map[string]string{}, map[string]string{}, map[string]any{}
 	if inUserNS := node.Status.NodeInfo.RunningInUserNamespace; inUserNS != nil {
-		value := strconv.FormatBool(*inUserNS)
-		want.WithLabels(map[string]string{addon.UserNamespaceLabel: value})
-		needed = node.Labels[addon.UserNamespaceLabel] != value
+		labels[addon.UserNamespaceLabel] = strconv.FormatBool(*inUserNS)
 	}
 	if node.Name == n.Name {
-		spec := corev1apply.NodeSpec()
-		for _, family := range n.Addresses.Families() {
-			spec.WithPodCIDRs(family.PodSlice(n.Index).String())
+		labels["node-role.kubernetes.io/control-plane"] = ""
+		if pods := membership.PodCIDRs(n.Addresses, n.Index); node.Spec.PodCIDR == "" {
+			spec["podCIDR"], spec["podCIDRs"] = pods[0], pods
 		}
-		want.WithSpec(spec.WithPodCIDR(spec.PodCIDRs[0]))
-		needed = needed || node.Spec.PodCIDR == ""
+		if n.Member != nil {
+			annotations = n.Member.Annotations()
+			if node.Annotations[member.EndpointAnnotation] != "" {
+				delete(annotations, member.EndpointAnnotation) // The node keeps it current.
+			}
+		}
 	}
-	return want, needed
+	dropPresent := func(wanted, present map[string]string) {
+		maps.DeleteFunc(wanted, func(key, value string) bool { had, ok := present[key]; return ok && had == value })
+	}
+	dropPresent(labels, node.Labels)
+	dropPresent(annotations, node.Annotations)
+	if len(labels)+len(annotations)+len(spec) == 0 {
+		return nil
+	}
+	patch, _ := json.Marshal(map[string]any{"metadata": map[string]any{"uid": node.UID, "labels": labels, "annotations": annotations}, "spec": spec})
+	return patch
 }
 
 // booted exists once forgetLastRun has run in this life of the node.

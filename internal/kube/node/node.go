@@ -36,6 +36,19 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err := client.WriteKubeconfigs(layout.Kubelet, layout.KubeProxy, layout.NodeAddons); err != nil {
 		return err
 	}
+	api, err := client.New(layout.NodeAddons)
+	if err != nil {
+		return err
+	}
+	parts, running := upstream.NewParts(ctx)
+	factory := informers.NewSharedInformerFactoryWithOptions(api, 0, informers.WithTransform(dropManagedFields))
+	if n.Worker {
+		follow, err := reachAPI(running, n, api, supervisor)
+		if err != nil {
+			return parts.Finish(ctx, err)
+		}
+		parts.Go("API relay", func(ctx context.Context) error { return follow(ctx, factory) })
+	}
 	resolver, err := dns.Start(n)
 	if err != nil {
 		return err
@@ -48,13 +61,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err != nil {
 		return err
 	}
-	api, err := client.New(layout.NodeAddons)
-	if err != nil {
-		return err
-	}
 
-	parts, running := upstream.NewParts(ctx)
-	factory := informers.NewSharedInformerFactoryWithOptions(api, 0, informers.WithTransform(dropManagedFields))
 	broadcaster := record.NewBroadcaster(record.WithContext(running))
 	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: api.CoreV1().Events("")})
 	volumes := storage.Controller{

@@ -17,6 +17,7 @@ import (
 
 	"kelp/internal/layout"
 	"kelp/internal/logfile"
+	"kelp/internal/plan"
 	"kelp/internal/sandbox"
 	"kelp/internal/shell"
 	"kelp/internal/supervise"
@@ -75,14 +76,14 @@ func Run(keeper io.Reader, statuses io.Writer) error {
 	}
 	report := json.NewEncoder(statuses)
 	group := supervise.Group{
-		Processes: components(reaper),
+		Processes: components(&b.Plan, reaper),
 		Start:     reaper.Start,
 		OnChange:  func(s []supervise.Status) { _ = report.Encode(s) },
 	}
 	return group.Run(ctx)
 }
 
-func components(reaper *supervise.Reaper) []supervise.Process {
+func components(n *plan.Node, reaper *supervise.Reaper) []supervise.Process {
 	component := func(name string, needs ...string) supervise.Process {
 		return supervise.Process{
 			Name:     name,
@@ -94,6 +95,9 @@ func components(reaper *supervise.Reaper) []supervise.Process {
 	}
 	containerd := component(layout.Containerd)
 	containerd.BeforeStop = func() { stopPods(reaper) }
+	if n.Worker {
+		return []supervise.Process{containerd, component(layout.Node, layout.Containerd)}
+	}
 	return []supervise.Process{
 		component(layout.ControlPlane),
 		containerd,

@@ -1,0 +1,53 @@
+package keeper
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"time"
+
+	"kelp/internal/join"
+	"kelp/internal/pki"
+)
+
+// askCluster gets a joined node the credentials that it cannot make itself. It
+// fails only if the node cannot run without them.
+func (k *keeper) askCluster(ctx context.Context, data *os.Root, ca []byte) error {
+	paths, urgent := pki.Wanted(data, &k.launch.Plan, time.Now())
+	if len(paths) == 0 {
+		return nil
+	}
+	if !urgent {
+		// A start should not wait long for what the next check can do.
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, 5*time.Second)
+		defer cancel()
+	}
+	err := k.fetchCredentials(ctx, data, ca, paths)
+	if err == nil {
+		return nil
+	}
+	err = fmt.Errorf("get the node's certificates: %w", err)
+	if urgent {
+		return err
+	}
+	k.log.Print(err)
+	return nil
+}
+
+func (k *keeper) fetchCredentials(ctx context.Context, data *os.Root, ca []byte, paths []string) error {
+	members, err := k.launch.Mesh.Peers.Load()
+	if err != nil {
+		return err
+	}
+	key := pki.MemberKey(k.launch.Mesh.PrivateKey)
+	line, err := join.NewMember(join.Servers(members), ca, key)
+	if err != nil {
+		return err
+	}
+	files, err := line.Credentials(ctx)
+	if err != nil {
+		return err
+	}
+	return pki.Accept(data, files, paths, key)
+}
