@@ -43,6 +43,13 @@ func newCluster(t *testing.T, spec clusterSpec) terminal {
 
 func (spec clusterSpec) up(s terminal) {
 	s.t.Helper()
+	spec.configure(s)
+	s.run(upCommand + " --config kelp.yaml " + spec.flags)
+}
+
+// configure writes kelp.yaml.
+func (spec clusterSpec) configure(s terminal) {
+	s.t.Helper()
 	s.write("ca.crt", reg.CA)
 	s.write("kelp.yaml", fmt.Sprintf(`apiVersion: kelp/v1
 images:
@@ -54,7 +61,6 @@ images:
 	if spec.prepare != nil {
 		spec.prepare(s)
 	}
-	s.run(upCommand + " --config kelp.yaml " + spec.flags)
 }
 
 // A lazyCluster starts when a test first joins it, and runs until all end.
