@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"time"
 
@@ -72,7 +74,7 @@ func (l *lab) build(ctx context.Context) (err error) {
 	if l.peerBin, err = peers.Share(ctx, l.peers, l.network); err != nil {
 		return err
 	}
-	return l.near.Host.OfferTun(ctx)
+	return errors.Join(l.near.Host.OfferTun(ctx), l.far.Host.OfferTun(ctx))
 }
 
 // start starts the workers and waits until each answers.
@@ -81,14 +83,15 @@ func (l *lab) start(ctx context.Context) error {
 		return err
 	}
 	for _, c := range contenders {
-		if !l.contenders.MatchString(c.name) {
+		if !l.contenders.MatchString(c.name) || !l.needs(c) {
 			continue
 		}
 		fmt.Fprintln(os.Stderr, "starting", c.name)
 		err := c.start(ctx, l, &c)
 		if err == nil {
 			err = await(ctx, func() error {
-				_, err := l.ask(ctx, l.published(c), job{Load: "exchange", Target: netip.AddrPortFrom(loopback, c.port), Length: time.Millisecond})
+				target := cmp.Or(c.farPod, netip.AddrPortFrom(loopback, c.port))
+				_, err := l.ask(ctx, l.published(c), job{Load: "exchange", Target: target, Length: time.Millisecond})
 				return err
 			})
 		}
@@ -98,6 +101,15 @@ func (l *lab) start(ctx context.Context) error {
 		l.running = append(l.running, c)
 	}
 	return l.inheritPriority()
+}
+
+// needs reports whether c has a part in what is to be measured.
+func (l *lab) needs(c contender) bool {
+	return !c.peer || slices.ContainsFunc(trials(), func(t trial) bool { return l.includes(t, c) })
+}
+
+func (l *lab) includes(t trial, c contender) bool {
+	return slices.Contains(c.routes, t.route) && l.only.MatchString(string(t.route)+": "+t.figures[0].name)
 }
 
 var loopback = netip.MustParseAddr("127.0.0.1")

@@ -60,5 +60,5 @@ func run() error {
 		return err
 	}
 	fmt.Print(l.report(results))
-	return l.measureMemory(ctx)
+	return l.measureKelpAlone(ctx)
 }

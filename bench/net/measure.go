@@ -6,9 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"regexp"
 	"slices"
-	"strconv"
 	"time"
 )
 
@@ -19,6 +17,7 @@ const (
 	outgoing     route = "Connections that a pod opens"
 	fromNetwork  route = "Published ports, from another host"
 	fromLoopback route = "Published ports, from loopback"
+	betweenPods  route = "Between pods on two hosts"
 )
 
 // figure is a row of the report.
@@ -60,7 +59,8 @@ func trials() []trial {
 			thousands(r, "udp-send", "UDP send"), thousands(r, "udp-receive", "UDP receive"),
 			latency(r), thousands(r, "connect", "Connections"))
 	}
-	return append(all, stream(fromLoopback, "send", "TCP send"), stream(fromLoopback, "receive", "TCP receive"))
+	return append(all, stream(fromLoopback, "send", "TCP send"), stream(fromLoopback, "receive", "TCP receive"),
+		stream(betweenPods, "send", "TCP"), thousands(betweenPods, "udp-send", "UDP"), latency(betweenPods), thousands(betweenPods, "connect", "Connections"))
 }
 
 // cell names the samples of one figure for one contender.
@@ -81,7 +81,7 @@ func (l *lab) measure(ctx context.Context) (results, error) {
 		for _, t := range trials() {
 			for i := range l.running {
 				c := l.running[(i+round)%len(l.running)]
-				if t.route == outgoing && c.portsOnly || !l.only.MatchString(string(t.route)+": "+t.figures[0].name) {
+				if !l.includes(t, c) {
 					continue
 				}
 				o, cpu, err := l.try(ctx, t, c)
@@ -111,12 +111,14 @@ func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Dura
 		client, target = target, client
 	case fromLoopback:
 		client, target = netip.AddrPortFrom(l.near.Host.IPv4, localPort), netip.AddrPortFrom(loopback, c.port)
+	case betweenPods:
+		target = c.farPod
 	}
 	buffers := largeBuffers
 	if t.stock {
 		buffers = stockBuffers
 	}
-	processes, err := l.procDirs("netbench", c.helper)
+	processes, err := l.procDirs(append([]string{"netbench"}, c.helpers...)...)
 	if err = errors.Join(err, l.near.Host.Sysctl(buffers)); err != nil {
 		return outcome{}, 0, err
 	}
@@ -127,33 +129,4 @@ func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Dura
 		err = errors.New("nothing arrived")
 	}
 	return o, processes.CPUTime() - before, err
-}
-
-var residentLine = regexp.MustCompile(`VmRSS:\s*(\d+) kB`)
-
-func (l *lab) measureMemory(ctx context.Context) error {
-	i := slices.IndexFunc(l.running, func(c contender) bool { return c.name == "kelp" })
-	if i < 0 || !l.only.MatchString("Memory") {
-		return nil
-	}
-	const wanted = 10000
-	o, err := l.ask(ctx, l.published(l.running[i]), job{Load: "hold", Target: l.remote(), Count: wanted})
-	if err != nil {
-		return fmt.Errorf("hold connections: %w", err)
-	}
-	dirs, err := l.procDirs(l.running[i].helper)
-	if err != nil || len(dirs) != 1 {
-		return fmt.Errorf("found %d agents (%v)", len(dirs), err)
-	}
-	status, err := os.ReadFile(dirs[0] + "/status")
-	match := residentLine.FindSubmatch(status)
-	if match == nil {
-		return fmt.Errorf("read the agent's memory (%v)", err)
-	}
-	kB, _ := strconv.Atoi(string(match[1]))
-	fmt.Printf("\nWith %d connections open, the agent's resident memory is %.0f MB.\n", o.Count, float64(kB)*1024/1e6)
-	if o.Count < wanted {
-		fmt.Println("The limit on open files allowed the pod no more.")
-	}
-	return nil
 }

@@ -12,8 +12,7 @@ import (
 func (l *lab) report(all results) string {
 	var b strings.Builder
 	for _, c := range l.running {
-		if c.version != "" {
-			version, _, _ := strings.Cut(c.version, "\n")
+		if version, _, _ := strings.Cut(c.version, "\n"); !strings.Contains(b.String(), version) {
 			fmt.Fprintf(&b, "- %s\n", version)
 		}
 	}
