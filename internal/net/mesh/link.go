@@ -44,39 +44,30 @@ func OpenLink(index int) (*os.File, error) {
 // link is the node's side of WireGuard: a tun.Device.
 type link struct {
 	socket
-	own []netip.Prefix
+	// header is that of the last packet read.
+	header frameHeader
+	own    []netip.Prefix
 	// segmentFrom is the largest TCP packet for the way back to a source.
 	segmentFrom func(netip.Addr) int
 }
 
 func newLink(fd int, spec gateway.Spec, segmentFrom func(netip.Addr) int) (*link, error) {
 	s, err := newSocket(fd)
-	return &link{s, rangesOf(spec, spec.Index), segmentFrom}, err
+	return &link{socket: s, own: rangesOf(spec, spec.Index), segmentFrom: segmentFrom}, err
 }
 
-func (l *link) Read(bufs [][]byte, sizes []int, offset int) (count int, err error) {
-	waitErr := l.raw.Read(func(uintptr) bool {
-		var header frameHeader
-		for count < len(bufs) {
-			var h unix.Msghdr
-			b := bufs[count][offset:][:gateway.MeshMTU]
-			n, errno := l.call(unix.SYS_RECVMSG, &h, []unix.Iovec{iovec(header[:]), iovec(b)})
-			switch {
-			case errno == unix.EAGAIN:
-				return count > 0
-			case errno == unix.EINVAL, errno == unix.ENETDOWN:
-				// The node has turned on another offload, or the link off.
-			case errno != 0:
-				err = errno
-				return true
-			case h.Flags&unix.MSG_TRUNC == 0 && n > len(header) && packet.Pack(b[:n-len(header)], header.offload()):
-				sizes[count] = n - len(header)
-				count++
-			}
+func (l *link) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
+	return l.gather(len(bufs), func(i int) (got, dry bool) {
+		var h unix.Msghdr
+		b := bufs[i][offset:][:gateway.MeshMTU]
+		n, errno := l.call(unix.SYS_RECVMSG, &h, iovec(l.header[:]), iovec(b))
+		if errno != 0 {
+			// These two mean that the node has turned another offload on, or the link off.
+			return false, errno != unix.EINVAL && errno != unix.ENETDOWN
 		}
-		return true
+		sizes[i] = n - len(l.header)
+		return h.Flags&unix.MSG_TRUNC == 0 && sizes[i] > 0 && packet.Pack(b[:sizes[i]], l.header.offload()), false
 	})
-	return count, errors.Join(err, waitErr)
 }
 
 func (l *link) Write(bufs [][]byte, offset int) (int, error) {
@@ -89,7 +80,7 @@ func (l *link) Write(bufs [][]byte, offset int) (int, error) {
 		}
 		header := headerFor(packet.Unpack(b, l.segmentFrom), dst.Is6())
 		// What the node does not take is lost, as on any link.
-		_, _ = l.call(unix.SYS_SENDMSG, &unix.Msghdr{}, []unix.Iovec{iovec(header[:]), iovec(b)})
+		_ = l.send(&unix.Msghdr{}, iovec(header[:]), iovec(b))
 	}
 	return len(bufs), nil
 }

@@ -20,6 +20,7 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"runtime"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -68,6 +69,10 @@ func Main(ctx context.Context) error {
 	if err := json.NewDecoder(os.Stdin).Decode(&s); err != nil {
 		return fmt.Errorf("only kelp up can start the mesh: %w", err)
 	}
+	// A packet passes three goroutines each way. On one processor that wakes no
+	// other thread, and each batch is done before the next is read, so that
+	// WireGuard's long queues stay empty.
+	runtime.GOMAXPROCS(1)
 	members, err := s.Mesh.Peers.Load()
 	if err != nil {
 		return err

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// safeMTU is taken to pass unless the host's route says otherwise.
+	// safeMTU is taken to pass until the host's route or a probe says otherwise.
 	safeMTU = 1280
 	// leastMTU is as low as Linux lets ICMP bring a route.
 	leastMTU = 552
@@ -26,13 +26,13 @@ const (
 
 // commonMTUs are tried besides the route's own, for a path that drops what is
 // too large and says nothing.
-var commonMTUs = []int{9000, 1500, 1492, 1450, 1420, 1400, 1350, safeMTU}
+var commonMTUs = []int{9000, 1500, 1492, 1450, 1420, 1400, 1350, safeMTU, 1000, leastMTU}
 
 // path is the way to one UDP address.
 type path struct {
 	to  netip.AddrPort
 	mtu atomic.Int32
-	// used is set by any data, busy by a message that safeMTU would not hold, and
+	// used is set by any data, busy by a message that leastMTU would not hold, and
 	// single once the host has refused to send a run of datagrams at once.
 	used, busy, single atomic.Bool
 	// assembly belongs to the receiver.

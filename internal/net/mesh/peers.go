@@ -30,6 +30,8 @@ const (
 	// first handshake is ahead of the news of it.
 	firstPause = 100 * time.Millisecond
 	lastPause  = 2 * time.Second
+	// patientCalls is how many a packet waits for.
+	patientCalls = 8
 )
 
 // peers keeps WireGuard's peers, and the file of them, in step with the cluster.
@@ -210,6 +212,9 @@ func (p *peer) review(now time.Time, source netip.Addr) (to netip.AddrPort, call
 func (ps *peers) call(p *peer, to netip.AddrPort) error {
 	handle := ps.device.LookupPeer(device.NoisePublicKey(p.MeshKey))
 	handle.SetEndpointFromPacket(&endpoint{to: to})
+	if p.calls > patientCalls {
+		handle.FlushStagedPackets() // Each holds 64 KiB, and is stale by now.
+	}
 	// Nothing else lifts WireGuard's limit of one handshake in 5 s.
 	handle.ExpireCurrentKeypairs()
 	_ = handle.SendHandshakeInitiation(false) // It logs its errors.

@@ -25,19 +25,14 @@ type receiver struct {
 }
 
 func (r *receiver) receive(messages [][]byte, sizes []int, senders []conn.Endpoint) (count int, err error) {
-	err = r.raw.Read(func(uintptr) bool {
-		for count < len(messages) {
-			if len(r.rest) == 0 && !r.read() {
-				return count > 0
-			}
-			datagram := r.rest[:min(r.segment, len(r.rest))]
-			r.rest = r.rest[len(datagram):]
-			if size := r.take(datagram, messages[count]); size > 0 {
-				sizes[count], senders[count] = size, r.sender
-				count++
-			}
+	count, err = r.gather(len(messages), func(i int) (got, dry bool) {
+		if len(r.rest) == 0 && !r.read() {
+			return false, true
 		}
-		return true
+		datagram := r.rest[:min(r.segment, len(r.rest))]
+		r.rest = r.rest[len(datagram):]
+		sizes[i], senders[i] = r.take(datagram, messages[i]), r.sender
+		return sizes[i] > 0, false
 	})
 	if err != nil {
 		return 0, net.ErrClosed
@@ -50,7 +45,7 @@ func (r *receiver) read() bool {
 	env := &r.envelope
 	env.header = unix.Msghdr{Name: &env.name[0], Namelen: uint32(len(env.name)), Control: &env.control[0]}
 	env.header.SetControllen(len(env.control))
-	n, errno := r.call(unix.SYS_RECVMSG, &env.header, []unix.Iovec{iovec(r.buffer[:])})
+	n, errno := r.call(unix.SYS_RECVMSG, &env.header, iovec(r.buffer[:]))
 	if errno != 0 {
 		return false
 	}

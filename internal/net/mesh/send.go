@@ -49,12 +49,12 @@ func (w *wire) Send(messages [][]byte, ep conn.Endpoint) error {
 }
 
 func (w *wire) sendMessage(m []byte, e endpoint, p *path) unix.Errno {
-	if p != nil && len(m) > p.payload(safeMTU) {
+	if p != nil && len(m) > p.payload(leastMTU) {
 		p.busy.Store(true)
 	}
 	if p == nil || len(m) <= p.room() {
 		var env envelope
-		return w.send(w.address(&env, e, 0), []unix.Iovec{iovec(m)})
+		return w.send(w.address(&env, e, 0), iovec(m))
 	}
 	return w.sendPieces(m, e, p)
 }
@@ -74,7 +74,7 @@ func (w *wire) sendPieces(m []byte, e endpoint, p *path) unix.Errno {
 			s.headers[i] = pieceHeader(m, number, size)
 			parts = append(parts, iovec(s.headers[i][:]), iovec(m[number*size:min((number+1)*size, len(m))]))
 		}
-		if errno := w.send(h, parts); errno != 0 {
+		if errno := w.send(h, parts...); errno != 0 {
 			return errno
 		}
 	}
@@ -99,7 +99,7 @@ func (w *wire) probe(p *path, e endpoint) {
 // offer sends a datagram that may as well be lost.
 func (w *wire) offer(datagram []byte, e endpoint) {
 	var env envelope
-	_, _ = w.call(unix.SYS_SENDMSG, w.address(&env, e, 0), []unix.Iovec{iovec(datagram)})
+	_ = w.send(w.address(&env, e, 0), iovec(datagram))
 }
 
 // envelope is what sendmsg and recvmsg take besides the data.

@@ -2,7 +2,7 @@ package mesh
 
 import (
 	"os"
-	"slices"
+	"runtime"
 	"syscall"
 	"unsafe"
 
@@ -33,29 +33,39 @@ func newSocket(fd int) (s socket, err error) {
 }
 
 // call is sendmsg or recvmsg. It never blocks, so the scheduler need not know.
-func (s socket) call(trap uintptr, h *unix.Msghdr, parts []unix.Iovec) (int, unix.Errno) {
+func (s socket) call(trap uintptr, h *unix.Msghdr, parts ...unix.Iovec) (int, unix.Errno) {
 	h.Iov = &parts[0]
 	h.SetIovlen(len(parts))
 	n, _, errno := unix.RawSyscall(trap, s.fd, uintptr(unsafe.Pointer(h)), 0)
 	return int(n), errno
 }
 
-// send waits for room.
-func (s socket) send(h *unix.Msghdr, parts []unix.Iovec) unix.Errno {
-	_, errno := s.call(unix.SYS_SENDMSG, h, parts)
-	if errno != unix.EAGAIN {
+// send drops what finds no room, as a router would.
+func (s socket) send(h *unix.Msghdr, parts ...unix.Iovec) unix.Errno {
+	if _, errno := s.call(unix.SYS_SENDMSG, h, parts...); errno != unix.EAGAIN && errno != unix.ENOBUFS {
 		return errno
 	}
-	return s.sendLater(*h, slices.Clone(parts))
+	return 0
 }
 
-func (s socket) sendLater(h unix.Msghdr, parts []unix.Iovec) (errno unix.Errno) {
-	// If the wait fails, the last attempt's error stands.
-	_ = s.raw.Write(func(uintptr) bool {
-		_, errno = s.call(unix.SYS_SENDMSG, &h, parts)
-		return errno != unix.EAGAIN
+// gather lets the last batch go on its way, and then calls take until it has up
+// to limit packets. take says whether it got packet number i, and whether the
+// socket is dry.
+func (s socket) gather(limit int, take func(i int) (got, dry bool)) (count int, err error) {
+	runtime.Gosched()
+	err = s.raw.Read(func(uintptr) bool {
+		for count < limit {
+			got, dry := take(count)
+			if got {
+				count++
+			} else if dry {
+				limit = 1 // What ends a wait should not wait for company.
+				break
+			}
+		}
+		return count > 0
 	})
-	return errno
+	return count, err
 }
 
 func iovec(b []byte) unix.Iovec {

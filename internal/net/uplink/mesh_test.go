@@ -75,11 +75,16 @@ func (n *meshNode) awaitPeer(what string, done func(mesh.Peer) bool) {
 // echoes checks that size bytes come back intact from a pod.
 func (n *meshNode) echoes(network string, pod netip.Addr, size int) {
 	n.Helper()
-	conn, sent, got := must(n.dial(n.node, network, anyone, at(pod, echoPort)))(n.T), make([]byte, size), make([]byte, size)
+	n.echoesOn(must(n.dial(n.node, network, anyone, at(pod, echoPort)))(n.T), size)
+}
+
+func (n *meshNode) echoesOn(conn net.Conn, size int) {
+	n.Helper()
+	sent, got := make([]byte, size), make([]byte, size)
 	must(rand.Read(sent))(n.T)
 	go func() { _, _ = conn.Write(sent) }()
 	if _, err := io.ReadFull(conn, got); err != nil || !bytes.Equal(got, sent) {
-		n.Fatalf("%d bytes over %s to %s did not come back: %v", size, network, pod, err)
+		n.Fatalf("%d bytes over %s to %s did not come back: %v", size, conn.RemoteAddr().Network(), conn.RemoteAddr(), err)
 	}
 }
 
@@ -180,13 +185,16 @@ func TestMeshFollowsAddress(t *testing.T) {
 func TestMeshFollowsMTU(t *testing.T) {
 	a, b := startMesh(t)
 	a.awaitPeer("the path is measured", func(p mesh.Peer) bool { return p.MTU == 1500 })
-	// Datagrams leave one by one, and what is too large for b is lost in silence.
+	old := must(a.dial(a.node, "tcp", anyone, at(b.pod4, echoPort)))(t)
+	// b's route says so, but a's datagrams, which leave one by one, are lost in silence.
 	a.root("ip link set eth0 gso_max_segs 1")
-	b.root("ip link set eth0 mtu 1400")
-	a.echoes("tcp", b.pod4, 1<<20)
-	a.awaitPeer("a has found the MTU", func(p mesh.Peer) bool { return p.MTU <= 1400 })
-
-	a.root("ip link set eth0 mtu 1000")
-	a.echoes("tcp", b.pod4, 1<<20)
-	a.awaitPeer("a has the MTU of its link", func(p mesh.Peer) bool { return p.MTU == 1000 })
+	b.root("ip link set eth0 mtu 1100")
+	large := must(a.dial(a.node, "udp", anyone, at(b.pod4, echoPort)))(t)
+	a.awaitPeer("a has found the MTU", func(p mesh.Peer) bool {
+		must(large.Write(make([]byte, 2000)))(t)
+		return p.MTU == 1000
+	})
+	b.awaitPeer("b has the MTU of its link", func(p mesh.Peer) bool { return p.MTU <= 1100 })
+	a.echoesOn(old, 1<<20)
+	a.echoes("udp", b.pod6, 9000)
 }
