@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -89,6 +90,22 @@ func printStatus(w io.Writer, s cluster.Status) {
 			pid = strconv.Itoa(c.PID)
 		}
 		printf(w, "%s\t%s\t%s\t%d\t%s\n", c.Name, c.State, pid, c.Restarts, cmp.Or(c.LastExit, "-"))
+	}
+	if len(s.Peers) > 0 {
+		printf(w, "\nPEER\tENDPOINT\tLAST HANDSHAKE\tMTU\n")
+	}
+	for _, p := range s.Peers {
+		endpoint, handshake, mtu := "-", "never", "-"
+		if p.Endpoint.IsValid() {
+			endpoint = p.Endpoint.String()
+		}
+		if !p.LastHandshake.IsZero() {
+			handshake = time.Since(p.LastHandshake).Round(time.Second).String() + " ago"
+		}
+		if p.MTU != 0 {
+			mtu = strconv.Itoa(p.MTU)
+		}
+		printf(w, "%s\t%s\t%s\t%s\n", p.Name, endpoint, handshake, mtu)
 	}
 	if len(s.Ports) > 0 {
 		printf(w, "\nPORT\tFOR\tON THE HOST\n")

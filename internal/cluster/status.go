@@ -10,6 +10,7 @@ import (
 	"kelp/internal/keeper"
 	"kelp/internal/lockfile"
 	"kelp/internal/member"
+	"kelp/internal/net/mesh"
 	"kelp/internal/net/ports"
 	"kelp/internal/net/quota"
 	"kelp/internal/state"
@@ -46,6 +47,7 @@ type Status struct {
 	Components     []supervise.Status      `json:"components,omitempty"`
 	Ports          []ports.Result          `json:"ports,omitempty"`
 	Flows          quota.Usage             `json:"flows,omitzero"`
+	Peers          []mesh.Peer             `json:"peers,omitempty"`
 	// Notes say what the host costs, or why the state is unknown.
 	Notes []string `json:"notes,omitempty"`
 }
@@ -81,7 +83,7 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 		s.State, s.Kubernetes, s.Mounts = live.State, live.Kubernetes, live.Config.Mounts
 		record.Config, s.Cgroups = live.Config, live.Cgroups
 		s.NetworkDriver, s.Components, s.Ports, s.Notes = live.NetworkDriver, live.Components, live.Ports, live.Notes
-		s.Flows, s.Member = live.Flows, live.Member
+		s.Flows, s.Peers, s.Member = live.Flows, live.Peers, live.Member
 	case !errors.Is(err, keeper.ErrAbsent):
 		s.Notes = []string{err.Error()}
 	case !lockfile.Held(c.Node().Lock()):

@@ -11,6 +11,7 @@ import (
 
 	"kelp/internal/config"
 	"kelp/internal/member"
+	"kelp/internal/net/mesh"
 	"kelp/internal/net/ports"
 	"kelp/internal/net/quota"
 	"kelp/internal/supervise"
@@ -50,6 +51,7 @@ type Status struct {
 	Cgroups       *Cgroups           `json:"cgroups"`
 	Ports         []ports.Result     `json:"ports"`
 	Flows         quota.Usage        `json:"flows,omitzero"`
+	Peers         []mesh.Peer        `json:"peers,omitempty"`
 	Notes         []string           `json:"notes"`
 }
 
@@ -136,9 +138,9 @@ func (k *keeper) fullStatus() Status {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 		defer cancel()
 		if network, err := link.Status(ctx); err == nil {
-			s.Ports, s.Flows = network.Ports, network.Flows
+			s.Ports, s.Flows, s.Peers = network.Ports, network.Flows, network.Peers
 		} else {
-			s.Notes = append(s.Notes, fmt.Sprintf("the published ports are unknown: %v", err))
+			s.Notes = append(s.Notes, fmt.Sprintf("the network's state is unknown: %v", err))
 		}
 	}
 	return s

@@ -68,6 +68,12 @@ type netPod struct {
 // by a space and the YAML of more container ports.
 func (s terminal) startNetPods(names ...string) []*netPod {
 	s.t.Helper()
+	return s.startNetPodsOn(s, "", names...)
+}
+
+// startNetPodsOn starts them on a node of owner's.
+func (s terminal) startNetPodsOn(owner terminal, node string, names ...string) []*netPod {
+	s.t.Helper()
 	var manifest strings.Builder
 	pods, marks := make([]*netPod, len(names)), make([]string, len(names))
 	for i, entry := range names {
@@ -78,17 +84,18 @@ apiVersion: v1
 kind: Pod
 metadata: {name: %s, labels: {run: %[1]s}}
 spec:
+  nodeName: %q
   containers:
   - name: server
     image: registry.test/server:1
     command: [server, %q]
     readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 30}
     ports: [{name: whoami, containerPort: 7008}, {name: whoami-udp, containerPort: 7008, protocol: UDP}, %s]
-`, name, marks[i], ports)
+`, name, node, marks[i], ports)
 	}
 	created := strings.Join(strings.Fields(s.run(`kubectl create -o name -f - <<<"$1"`, manifest.String())), " ")
 	s.await("--for=condition=Ready " + created)
-	addrs, all := s.netAddrs(created, "..podIPs[*].ip"), s.processes()
+	addrs, all := s.netAddrs(created, "..podIPs[*].ip"), owner.processes()
 	families := len(addrs) / len(pods)
 	for i, p := range pods {
 		p.addrs = addrs[i*families : (i+1)*families]
@@ -97,7 +104,7 @@ spec:
 			s.t.Fatalf("pod %s has no process", p.name)
 		}
 		var err error
-		p.ns, err = os.Open(s.Host.ProcDir(all[at].PID) + "/ns/net")
+		p.ns, err = os.Open(owner.Host.ProcDir(all[at].PID) + "/ns/net")
 		check(s.t, err)
 		s.t.Cleanup(func() { p.ns.Close() })
 	}

@@ -204,8 +204,6 @@ func (a *agent) serveAPI(ctx context.Context, server *ingress.Server, address ne
 		return nil
 	case errors.Is(err, unix.EADDRINUSE):
 		return fmt.Errorf("listen for the API on %s: another program has that port; stop it, or set apiServer.port", address)
-	case errors.Is(err, unix.EADDRNOTAVAIL):
-		return fmt.Errorf("listen for the API on %s: the host does not have that address; give one that it has to --advertise-address", address)
 	case errors.Is(err, unix.EACCES):
 		return fmt.Errorf("listen for the API on %s: the host does not allow this user that port; set a higher apiServer.port", address)
 	default:

@@ -63,19 +63,20 @@ type listener struct {
 
 var errNoOwners = errors.New("the kernel cannot say who owns a socket")
 
-// Listen opens a listener for good.
+// Listen opens a listener for good, even while the host lacks the address.
 func (s *Server) Listen(ctx context.Context, protocol ports.Protocol, address netip.AddrPort, route Route) error {
-	_, err := s.listen(ctx, protocol, address, route)
+	_, err := s.listen(ctx, protocol, address, route, sock.Int(unix.SOL_IP, unix.IP_FREEBIND, 1))
 	return err
 }
 
 // listen must be called in the host's namespace, while the loop runs.
-func (s *Server) listen(ctx context.Context, protocol ports.Protocol, address netip.AddrPort, route Route) (*listener, error) {
+func (s *Server) listen(ctx context.Context, protocol ports.Protocol, address netip.AddrPort, route Route, more ...sock.Option) (*listener, error) {
 	l := &listener{Server: s, protocol: unix.IPPROTO_TCP, address: address, route: route}
 	spec, ready := relay.TCP(sock.OneVersion, sock.ReuseAddr), l.accept
 	if protocol == ports.UDP {
 		l.protocol, spec, ready = unix.IPPROTO_UDP, relay.UDP(sock.OneVersion, sock.Destinations), l.receive
 	}
+	spec.Options = append(spec.Options, more...)
 	var err error
 	if l.fd, err = spec.Listen(address); err != nil {
 		return nil, err

@@ -133,10 +133,7 @@ func (s Settings) vet(members []member.Member) (vetted []member.Member) {
 
 func (s Settings) usable(e netip.AddrPort) bool {
 	a := e.Addr()
-	if s.Mesh.Endpoint.Addr().IsLoopback() {
-		return a.IsLoopback() && a.Zone() == "" && e.Port() != 0
-	}
-	return reach.Ordinary(a) && e.Port() != 0
+	return e.Port() != 0 && (reach.Ordinary(a) || a.IsLoopback() && a.Zone() == "" && s.Mesh.Endpoint.Addr().IsLoopback())
 }
 
 func isName(s string) bool {

@@ -126,7 +126,7 @@ func TestVetting(t *testing.T) {
 			"192.0.2.2:1": true, "[2001:db8::1]:1": true, "192.0.2.2:0": false, "127.0.0.1:1": false, "[::ffff:127.0.0.1]:1": false,
 			"0.0.0.0:1": false, "[::1]:1": false, "169.254.0.1:1": false, "[fe80::1%eth0]:1": false, "224.0.0.1:1": false,
 		},
-		"127.0.0.1:1": {"127.0.0.1:2": true, "192.0.2.2:1": false},
+		"127.0.0.1:1": {"127.0.0.1:2": true, "192.0.2.2:1": true, "169.254.0.1:1": false},
 	} {
 		for endpoint, want := range endpoints {
 			other.Endpoint = at(endpoint)

@@ -223,8 +223,11 @@ func (ps *peers) call(p *peer, to netip.AddrPort) error {
 
 // follow moves the own endpoint with the host's route to the control plane.
 func (ps *peers) follow() {
+	if !ps.Mesh.Follow || ps.own.Addr().IsLoopback() {
+		return
+	}
 	for _, m := range ps.members {
-		if p := ps.byKey[m.MeshKey]; ps.Mesh.Follow && p != nil && m.ControlPlane() && p.calls == 0 {
+		if p := ps.byKey[m.MeshKey]; p != nil && m.ControlPlane() && p.calls == 0 {
 			if own := netip.AddrPortFrom(p.source, ps.own.Port()); ps.usable(own) {
 				ps.own = own
 				return
