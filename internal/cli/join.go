@@ -16,26 +16,40 @@ import (
 
 func (a *app) join() *cobra.Command {
 	var f upFlags
-	var tokenFile string
+	var tokenFile, kubeconfig string
 	cmd := &cobra.Command{
-		Use:   "join --token-file FILE",
+		Use:   "join (--token-file FILE | --bootstrap-kubeconfig FILE)",
 		Short: "Add this host to a cluster as a node",
 		Long: `Start a node here, as part of the cluster that made the token, and return once a
 pod can run on it. The token decides whether it is a worker or a control-plane node.
+With --bootstrap-kubeconfig, it is a worker of an ordinary cluster whose network is
+Flannel with VXLAN.
 
 The node is named after this host, or by --name. From then on up, down, delete,
 status, logs, shell and service act on it as on a cluster of that name.`,
 		Example: `  kelp join --token-file token
-  ssh first-host kelp token create | kelp join --token-file -`,
+  ssh first-host kelp token create | kelp join --token-file -
+  kelp join --bootstrap-kubeconfig bootstrap.kubeconfig`,
 		Args: cobra.NoArgs,
 	}
 	f.register(cmd)
 	cmd.Flags().StringVar(&tokenFile, "token-file", "", "read the output of kelp token create from this `file`; - is standard input")
-	run := a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
-		if tokenFile == "" {
-			return usagef("--token-file is needed; kelp token create, on the cluster's host, makes its content")
-		} else if tokenFile == "-" && f.config == "-" {
+	cmd.Flags().StringVar(&kubeconfig, "bootstrap-kubeconfig", "", "join a cluster that is not kelp's, with the token or certificate in this `file`; - is standard input")
+	run := a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) (err error) {
+		switch {
+		case tokenFile == "" && kubeconfig == "":
+			return usagef("--token-file is needed; kelp token create, on the cluster's host, makes its content. For a cluster that is not kelp's, give --bootstrap-kubeconfig")
+		case tokenFile != "" && kubeconfig != "":
+			return usagef("give --token-file for a cluster of kelp's or --bootstrap-kubeconfig for another, and not both")
+		case tokenFile == "-" && f.config == "-":
 			return usagef("--token-file and --config cannot both be standard input")
+		case kubeconfig == "-" && f.config == "-":
+			return usagef("--bootstrap-kubeconfig and --config cannot both be standard input")
+		case kubeconfig != "":
+			if f.bootstrap, err = a.readBootstrap(kubeconfig); err != nil {
+				return err
+			}
+			return a.runUp(ctx, c, f)
 		}
 		token, err := a.readToken(tokenFile)
 		if err != nil {

@@ -28,6 +28,7 @@ type upFlags struct {
 	advertiseAddress                   string
 	nodes                              int
 	joining                            *cluster.Joining
+	bootstrap                          *cluster.Bootstrap
 }
 
 func (a *app) up() *cobra.Command {
@@ -118,7 +119,7 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 
 func (a *app) upOptions(c state.Cluster, f upFlags) (cluster.UpOptions, error) {
 	o := cluster.UpOptions{Foreground: f.foreground, KeepContext: f.keepContext}
-	o.Settings.Nodes, o.Settings.Join = f.nodes, f.joining
+	o.Settings.Nodes, o.Settings.Join, o.Settings.Bootstrap = f.nodes, f.joining, f.bootstrap
 	if f.timeout < 0 {
 		return o, usagef("--timeout: %s is negative", f.timeout)
 	}

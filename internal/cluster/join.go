@@ -69,10 +69,13 @@ type standing struct {
 // findStanding does all that changes nothing.
 func findStanding(ctx context.Context, c state.Cluster, old *state.Record, s Settings, cfg config.Config, p Progress) (*standing, error) {
 	st := &standing{c: c, joining: s.Join}
-	if cfg.Nodes > 1 && (s.Join != nil || old != nil && old.Joined != nil) {
+	if cfg.Nodes > 1 && (s.Join != nil || s.Bootstrap != nil || old != nil && old.Joined != nil) {
 		return nil, errors.New("nodes: only a cluster's first host takes this setting; here, run kelp join once for each node, each with its own --name")
 	} else if _, err := siblingNames(c, cfg.Nodes); err != nil {
 		return nil, err
+	}
+	if s.Bootstrap != nil || old != nil && old.Foreign() != nil {
+		return st, nil // It has a foreignStanding, and no mesh.
 	}
 	var err error
 	if st.members, err = c.Node().Peers().Load(); err != nil {
@@ -217,6 +220,10 @@ const leaveTime = 20 * time.Second
 
 // leave takes a node out of a cluster that goes on without it.
 func leave(ctx context.Context, c state.Cluster, r *state.Record, p Progress) {
+	if f := r.Foreign(); f != nil {
+		p.Note(fmt.Sprintf("a node may not remove itself from the cluster at %s; its administrator runs: kubectl delete node %s", f.Server, c.Name))
+		return
+	}
 	st := standing{c: c}
 	st.members, _ = c.Node().Peers().Load()
 	if !slices.ContainsFunc(st.members, func(m member.Member) bool { return m.ControlPlane() && m.Name != c.Name }) {

@@ -81,6 +81,10 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	if err := standing.take(ctx, &record, cfg, p); err != nil {
 		return nil, err
 	}
+	abroad, err := takeForeignStanding(ctx, c, &record, s.Bootstrap, cfg, programs.Dir, hostRanges, p)
+	if err != nil {
+		return nil, err
+	}
 	if err := c.Save(&record); err != nil {
 		return nil, err
 	}
@@ -100,9 +104,10 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	maps.Copy(all, files)
 	maps.Copy(all, loan.Files)
 	node.Borrowed = loan.Mounts
+	foreignNotes := abroad.settle(&record, &node, all)
 	return keeper.Start(ctx, keeper.Launch{
 		Cluster: c, Record: record, Plan: node, Mesh: mesh, Files: all, Payload: programs.Dir, CgroupSource: caps.Cgroups.Source,
-		Notes: slices.Concat(host.Warnings(checks), overlapNotes(record.Addresses, hostRanges), registryNotes, loan.Notes),
+		Notes: slices.Concat(host.Warnings(checks), overlapNotes(record.Addresses, hostRanges), registryNotes, loan.Notes, foreignNotes),
 	}, lock, programs.Lock)
 }
 

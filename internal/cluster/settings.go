@@ -23,8 +23,9 @@ type Settings struct {
 	PublishAddress   netip.Addr
 	AdvertiseAddress netip.Addr
 	Nodes            int
-	// Join is set by kelp join.
-	Join *Joining
+	// One of Join and Bootstrap is set by kelp join.
+	Join      *Joining
+	Bootstrap *Bootstrap
 }
 
 func (s Settings) apply(c state.Cluster, earlier config.Config) (config.Config, error) {

@@ -74,7 +74,7 @@ func upNode(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (runn
 		// A folder that this kelp cannot read is left untouched.
 		old, err := c.Load()
 		if err == nil {
-			err = o.Settings.Join.fits(c, old)
+			err = errors.Join(o.Settings.Join.fits(c, old), o.Settings.Bootstrap.fits(c, old))
 		}
 		if err != nil {
 			return runningNode{}, err

@@ -42,6 +42,9 @@ func (k *keeper) keepRenewing(ctx context.Context) {
 // renew issues the certificates that are due, and brings the kubeconfigs that
 // have the cluster up to date.
 func (k *keeper) renew(ctx context.Context) error {
+	if k.launch.Plan.Foreign != nil {
+		return nil // Its one certificate is the kubelet's, which renews it.
+	}
 	k.admin.Lock()
 	defer k.admin.Unlock()
 	cluster := k.launch.Cluster

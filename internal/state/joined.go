@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 
 	"kelp/internal/atomicfile"
+	"kelp/internal/foreign"
 	"kelp/internal/member"
 )
 
@@ -22,6 +23,16 @@ type Joined struct {
 	Worker  bool   `json:"worker,omitempty"`
 	// Parent is the cluster in this state folder that starts and stops the node.
 	Parent string `json:"parent,omitempty"`
+	// Foreign is set if the cluster is not kelp's. Cluster is then its API's URL.
+	Foreign *foreign.Cluster `json:"foreign,omitempty"`
+}
+
+// Foreign returns the node's cluster if that is not kelp's, or nil.
+func (r *Record) Foreign() *foreign.Cluster {
+	if r.Joined == nil {
+		return nil
+	}
+	return r.Joined.Foreign
 }
 
 // Worker reports whether the node has no control plane.

@@ -33,6 +33,9 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err := upstream.Prepare(n.Config.FeatureGates); err != nil {
 		return err
 	}
+	if n.Foreign != nil {
+		return runForeign(ctx, n, supervisor)
+	}
 	if err := client.WriteKubeconfigs(layout.Kubelet, layout.KubeProxy, layout.NodeAddons); err != nil {
 		return err
 	}
