@@ -77,7 +77,8 @@ var shapes = []*regexp.Regexp{
 	// A line of PEM whose start was cut off, and PEM in a kubeconfig.
 	regexp.MustCompile(`(?m)^\s*([A-Za-z0-9+/]{64})$`),
 	regexp.MustCompile(`(LS0tLS1CRUdJTi[A-Za-z0-9+/=]+)`),
-	// A JSON web token, and a bootstrap token.
+	// kelp's join token, a JSON web token, and a bootstrap token.
+	regexp.MustCompile(`kelp\d\.([\w.-]{32,})`),
 	regexp.MustCompile(`(eyJ[\w-]+\.[\w-]+\.[\w-]*)`),
 	regexp.MustCompile(`\b[a-z0-9]{6}\.([a-z0-9]{16})\b`),
 	regexp.MustCompile(`(?:Bearer|Basic) ([\w.~+/=-]{8,})`),

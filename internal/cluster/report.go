@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"encoding/base64"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -42,7 +43,7 @@ func Report(ctx context.Context, c state.Cluster, b *bundle.Bundle, p Progress) 
 		p.Note(fmt.Sprintf("there is no cluster %q, so the bundle describes only this host", c.Name))
 		return nil
 	}
-	for _, node := range []state.Cluster{c} {
+	for _, node := range append(c.Siblings(), c) {
 		reportNode(ctx, node, b)
 	}
 	if values, err := query(ctx, c, "kubectl", "get", "secrets", "--all-namespaces", "--output", listSecrets); err != nil {
@@ -74,6 +75,10 @@ func reportNode(ctx context.Context, c state.Cluster, b *bundle.Bundle) {
 	if record, err := load(c); err == nil {
 		// Only the settings: the rest of a record is not for strangers.
 		addSecrets(b, writeJSON(create("config.json"), record.Config))
+	}
+	if key, err := c.Node().Key(); err == nil {
+		// WireGuard spells it in hex.
+		b.Secrets.Add(key.String() + "\n" + hex.EncodeToString(key[:]))
 	}
 	if status.State == keeper.Stopped {
 		return

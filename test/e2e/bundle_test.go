@@ -23,6 +23,7 @@ func TestBundleHoldsNoSecrets(t *testing.T) {
 
 	clusterSpec{
 		config:  "    mirrored.test: {mirrors: ['https://ann:" + inConfig + "@mirror.test']}\n  hostCredentials: true",
+		flags:   "--nodes 2",
 		prepare: terminal.dockerLogin,
 	}.up(s.with("HTTP_PROXY=http://ann:" + inProxy + "@proxy.test"))
 	// A probe's output goes into an event.
@@ -49,15 +50,18 @@ func TestBundleHoldsNoSecrets(t *testing.T) {
 	key := s.run("kelp shell -- cat /var/lib/kelp/pki/ca.key")
 	keyLine, token := strings.Split(key, "\n")[1], s.run("kubectl create token default")
 	known := []string{inSecret, inConfig, inProxy, reg.Password, token, s.run("kelp shell -- cat /var/lib/kelp/pki/encryption.key")}
+	joinToken, meshKey := s.run("kelp token create"), s.run("cat "+stateDir+"/clusters/kelp-2/nodes/kelp-2/member.key")
+	known = append(known, joinToken, meshKey)
 	plant(append(known, key)...)
 	absent(append(known, keyLine)...)
 	s.prints("cat report/events.txt", "cannot use [redacted]")
 	s.prints("cat report/{version,doctor,pods,nodes}.txt", "v1.37.", "leaky", "Capacity")
 	s.prints("cd report/nodes/kelp; cat routes.txt nftables.txt; jq . status.json config.json", "default via", "kube-proxy", "running", "mirror.test")
+	s.prints("cat report/nodes/kelp-2/node.log", "kubelet")
 
 	// A stopped cluster cannot be asked for its secrets.
-	plant(key, token, inConfig, "DB_PASSWORD="+inSecret)
+	plant(key, token, joinToken, meshKey, inConfig, "DB_PASSWORD="+inSecret)
 	s.run("kelp down")
-	absent(keyLine, token, inConfig, inSecret)
+	absent(keyLine, token, joinToken, meshKey, inConfig, inSecret)
 	s.prints("cat report/objects.txt", "not running")
 }
