@@ -34,7 +34,7 @@ func PolicyCaveat(ctx context.Context, api kubernetes.Interface) (string, error)
 	if err != nil || denied == "" {
 		return "", err
 	}
-	return fmt.Sprintf("it does not enforce NetworkPolicy, since it may not watch %s (docs/mixed.md has the role to grant)", denied), nil
+	return fmt.Sprintf("it could not watch %s, so it does not enforce NetworkPolicy (docs/mixed.md has the role to grant)", denied), nil
 }
 
 // unwatchable lists the resources that api may not list and watch in all namespaces.

@@ -10,6 +10,7 @@ import (
 
 	"kelp/internal/net/ingress"
 	"kelp/internal/net/netns"
+	"kelp/internal/net/packet"
 	"kelp/internal/net/poll"
 	"kelp/internal/net/ports"
 	"kelp/internal/net/relay"
@@ -54,6 +55,9 @@ func (a *agent) relayVXLAN(ctx context.Context, gateway *netns.Thread, from, to 
 	batch := relay.NewBatch()
 	err = loop.Add(host, unix.EPOLLIN, poll.Func(func(uint32) {
 		n, _ := batch.Read(host)
+		for i := range n {
+			packet.FinishVXLAN(batch.Data(i))
+		}
 		// The node refuses them until it has its device.
 		_ = batch.Write(&node, 0, n)
 	}))

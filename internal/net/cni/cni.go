@@ -30,6 +30,8 @@ const (
 type config struct {
 	Type string `json:"type"`
 	MTU  int    `json:"mtu"`
+	// SendMTU, if set, bounds what a pod sends, while it receives up to MTU.
+	SendMTU int `json:"sendMTU,omitempty"`
 	// Slices are the node's parts of the pod ranges, one for each family.
 	Slices []netip.Prefix `json:"slices"`
 	State  State          `json:"state"`

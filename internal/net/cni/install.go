@@ -31,12 +31,12 @@ func Install(n *plan.Node) error {
 	for _, f := range n.Addresses.Families() {
 		slices = append(slices, f.PodSlice(n.Index))
 	}
-	return InstallOn(n.MTU, slices...)
+	return InstallOn(n.MTU, 0, slices...)
 }
 
 // InstallOn is Install for these parts of the pod ranges.
-func InstallOn(mtu int, slices ...netip.Prefix) error {
-	c := &config{Type: pluginName, MTU: mtu, Slices: slices, State: NodeState, Capabilities: map[string]bool{"portMappings": true}}
+func InstallOn(mtu, sendMTU int, slices ...netip.Prefix) error {
+	c := &config{Type: pluginName, MTU: mtu, SendMTU: sendMTU, Slices: slices, State: NodeState, Capabilities: map[string]bool{"portMappings": true}}
 	if err := prepare(context.Background(), c); err != nil {
 		return fmt.Errorf("prepare the pod network: %w", err)
 	}

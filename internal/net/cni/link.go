@@ -93,7 +93,7 @@ func connect(a Attachment, c *config, nsPath, ifName string) error {
 		if err := pointToPoint(pod, peer, addr, via, nodeMAC(a)); err != nil {
 			return fmt.Errorf("give the pod %s: %w", addr, err)
 		}
-		if err := pod.RouteAdd(&netlink.Route{LinkIndex: peer.Attrs().Index, Gw: via.AsSlice()}); err != nil {
+		if err := pod.RouteAdd(&netlink.Route{LinkIndex: peer.Attrs().Index, Gw: via.AsSlice(), MTU: c.SendMTU}); err != nil {
 			return fmt.Errorf("give the pod a default route: %w", err)
 		}
 	}

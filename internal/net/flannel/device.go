@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 
+	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
@@ -55,6 +56,18 @@ func addDevice(f *foreign.Node) error {
 		return fmt.Errorf("turn off the VXLAN device's checksum offload: %w", err)
 	}
 	return nil
+}
+
+// finishPackets makes the kernel segment and checksum what enters the link. It
+// would leave both to a network card, and the agent's socket would get large
+// packets with wrong checksums inside.
+func finishPackets(link string) error {
+	tool, err := ethtool.NewEthtool()
+	if err != nil {
+		return err
+	}
+	defer tool.Close()
+	return tool.Change(link, map[string]bool{"tx-checksum-ip-generic": false})
 }
 
 // setPeers gives the device self's addresses, and for each peer what flanneld

@@ -111,7 +111,8 @@ func (m *Member) sync(ctx context.Context, nodes corelisters.NodeLister) error {
 		if err := guard(ctx, m.Node.Foreign, self.Slice); err != nil {
 			return err
 		}
-		if err := cni.InstallOn(m.Node.Foreign.MTU-overhead, self.Slice); err != nil {
+		// A peer with no network card in its way sends TCP in bursts far over its MTU.
+		if err := cni.InstallOn(m.Node.MTU, m.Node.Foreign.MTU-overhead, self.Slice); err != nil {
 			return err
 		}
 		m.slice = self.Slice

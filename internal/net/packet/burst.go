@@ -44,11 +44,7 @@ func Pack(b []byte, o Offload) bool {
 		if o.Start < 0 || o.Field < 0 || o.Start+o.Field+2 > len(b) {
 			return false
 		}
-		checksum := fold(sum(b[o.Start:]))
-		if checksum == 0 {
-			checksum = 0xffff // To UDP, 0 means none.
-		}
-		be.PutUint16(b[o.Start+o.Field:], checksum)
+		finish(b[o.Start:], o.Field)
 	}
 	if tcp != nil {
 		be.PutUint16(tcp[tcpChecksum:], uint16(o.Segment))
