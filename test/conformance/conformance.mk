@@ -1,0 +1,48 @@
+# Upstream's suites. docs/conformance.md describes the targets and their variables.
+
+UPSTREAM := test/conformance/upstream
+SUITE_BIN := build/conformance
+SUITE ?= conformance
+
+# The tests mostly wait, so compiling them unoptimized is the quicker way.
+SUITE_FLAGS := -C $(UPSTREAM) '-gcflags=k8s.io/kubernetes/test/e2e...=-dwarf=false -N -l'
+
+$(SUITE_BIN)/e2e.test: package = k8s.io/kubernetes/test/e2e
+$(SUITE_BIN)/e2e_node.test: package = k8s.io/kubernetes/test/e2e_node
+$(SUITE_BIN)/critest.test: package = sigs.k8s.io/cri-tools/cmd/critest
+$(SUITE_BIN)/ginkgo: package = github.com/onsi/ginkgo/v2/ginkgo
+$(SUITE_BIN)/agnhost: package = k8s.io/kubernetes/test/images/agnhost
+$(SUITE_BIN)/nonewprivs: package = k8s.io/kubernetes/test/images/nonewprivs
+$(SUITE_BIN)/sample-apiserver: package = k8s.io/sample-apiserver
+$(SUITE_BIN)/etcd: package = go.etcd.io/etcd/server/v3
+
+$(SUITE_BIN)/%: $(UPSTREAM)/go.mod
+	go $(if $(filter %.test,$@),test $(SUITE_FLAGS) -c -vet=off,build $(SUITE_FLAGS)) -ldflags '-s -w $(KUBE_LDFLAGS)' -o '$(CURDIR)/$@' $(package)
+	@touch $@
+
+$(SUITE_BIN)/pause: $(PAYLOAD)/bin/pause
+	@mkdir -p $(@D)
+	cp $< $@
+
+slice_programs := e2e.test agnhost
+image_programs := agnhost nonewprivs sample-apiserver etcd
+kubelet_programs := e2e_node.test $(image_programs)
+cri_programs := critest.test nonewprivs
+suite_programs = $(addprefix $(SUITE_BIN)/,ginkgo pause $(or $($(1)_programs),e2e.test $(image_programs)))
+
+run_suite = go run -exec '$(SUDO) $(WITH_TOOLS) $(GO_ENV)' ./test/conformance \
+	-kubernetes "$$(go list -m -f '{{.Dir}}' k8s.io/kubernetes)"
+
+.PHONY: conformance conformance-slice conformance-report
+
+conformance: bin/kelp test-tools $(call suite_programs,$(SUITE))
+	$(run_suite) -suite '$(SUITE)' $(if $(IDS),-ids '$(IDS)') $(if $(NODES),-nodes '$(NODES)') $(if $(PROCS),-procs '$(PROCS)') \
+		$(if $(SHARD),-shard '$(SHARD)') $(if $(RUN),-run '$(RUN)') $(if $(AGAIN),-again)
+
+conformance-slice: bin/kelp test-tools $(call suite_programs,slice)
+	$(run_suite) -suite slice -again
+
+conformance-report:
+	@$(run_suite) -report
+
+test-vm: $(SUITE_BIN)/e2e.test

@@ -1,0 +1,171 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"kelp/internal/layout"
+	"kelp/test/registry"
+	"kelp/test/testhost"
+)
+
+// work is the folder in the user's home with the suite's programs. For those
+// that run in the node, it is mounted there at /work.
+const work = "work"
+
+// testbed is a closed network with a registry, and a user with a cluster.
+type testbed struct {
+	*testhost.Network
+	options
+	registry *registry.Registry
+	user     *testhost.User
+}
+
+// newTestbed starts the cluster. Unless it returns nil, the caller closes it.
+func newTestbed(ctx context.Context, o options) (*testbed, error) {
+	n, err := testhost.NewNetwork(testhost.Options{})
+	if err != nil {
+		return nil, err
+	}
+	b := &testbed{Network: n, options: o}
+	if b.registry, err = registry.Start(ctx, n); err != nil {
+		return b, err
+	}
+	h, err := n.AddHost("laptop")
+	if err != nil {
+		return b, err
+	}
+	grant := testhost.UserOptions{SubIDs: 65536 * (1 + o.suite.blocks)}
+	if o.ids == singleID {
+		grant.SubIDs = testhost.NoSubIDs
+	}
+	if b.user, err = h.AddUser("ann", grant); err != nil {
+		return b, err
+	}
+	if err := b.furnish(); err != nil {
+		return b, err
+	}
+	up := []string{"up", "--config", "kelp.yaml", "--timeout", "10m"}
+	if o.nodes > 1 {
+		up = append(up, "--nodes", strconv.Itoa(o.nodes))
+	}
+	if o.suite.program.inNode() {
+		up = append(up, "--mount", b.user.Path(work)+":/"+work)
+	}
+	_, err = b.user.Run(ctx, "kelp", up...)
+	return b, err
+}
+
+// furnish fills the user's home. The mirrors are all that the config sets.
+func (b *testbed) furnish() error {
+	config := "apiVersion: kelp/v1\nimages:\n  registries:\n"
+	for _, name := range []string{"registry.k8s.io", "k8s.gcr.io", "gcr.io"} {
+		config += fmt.Sprintf("    %s: {mirrors: [\"https://%s\"], ca: ca.crt}\n", name, b.registry.TLS)
+	}
+	errs := []error{
+		b.user.Install(b.kelp, "kelp"),
+		b.user.WriteFile("bin/kubectl", "#!/bin/sh\nexec kelp kubectl \"$@\"\n", 0o755),
+		b.user.WriteFile("ca.crt", b.registry.CA, 0o644),
+		b.user.WriteFile("kelp.yaml", config, 0o644),
+	}
+	for _, name := range []string{"ginkgo", string(b.suite.program)} {
+		to := filepath.Join(work, name)
+		errs = append(errs, b.user.CopyFile(filepath.Join(b.programs, name), to), os.Chmod(b.user.Path(to), 0o755))
+	}
+	return errors.Join(errs...)
+}
+
+// command prepares a program of the work folder, to run there.
+func (b *testbed) command(ctx context.Context, name string, args ...string) *testhost.Cmd {
+	const inFolder = `cd "$0" && PATH=$PATH:$PWD exec "$@"`
+	args = append([]string{"./" + name}, args...)
+	if b.suite.program.inNode() {
+		return b.user.Command(ctx, "kelp", append([]string{"shell", "--", "sh", "-c", inFolder, "/" + work}, args...)...)
+	}
+	return b.user.Command(ctx, "sh", append([]string{"-c", inFolder, work}, args...)...)
+}
+
+// ginkgo runs the suite's program. Its exit code matters only if it leaves no report.
+func (b *testbed) ginkgo(ctx context.Context, out io.Writer, flags, programFlags []string) (suiteReport, error) {
+	const file = "report.json"
+	path := b.user.Path(filepath.Join(work, file))
+	if err := os.RemoveAll(path); err != nil {
+		return suiteReport{}, err
+	}
+	flags = append(flags, "--no-color", "--silence-skips", "--timeout=24h", "--json-report="+file, string(b.suite.program), "--")
+	cmd := b.command(ctx, "ginkgo", append(flags, programFlags...)...)
+	cmd.Stdout, cmd.Stderr = out, os.Stderr
+	// When interrupted, Ginkgo cleans up and reports the tests that have ended.
+	cmd.Cancel = func() error { return cmd.SignalGroup(syscall.SIGINT) }
+	cmd.WaitDelay = 5 * time.Minute
+	runErr := cmd.Run()
+	var reports []suiteReport
+	if err := readJSON(path, &reports); err != nil || len(reports) != 1 || len(reports[0].SpecReports) == 0 {
+		return suiteReport{}, errors.Join(errors.New("no report came from Ginkgo"), runErr, err)
+	}
+	return reports[0], nil
+}
+
+func (b *testbed) list(ctx context.Context) (listing, error) {
+	r, err := b.ginkgo(ctx, io.Discard, []string{"--dry-run"}, nil)
+	return r.listing(), err
+}
+
+// test runs the named tests.
+func (b *testbed) test(ctx context.Context, description string, names []string) ([]outcome, error) {
+	version, err := b.user.Run(ctx, "kelp", "version")
+	if err != nil {
+		return nil, err
+	}
+	if err := b.pushImages(ctx); err != nil {
+		return nil, err
+	}
+	programFlags, err := b.programFlags(ctx)
+	if err != nil {
+		return nil, err
+	}
+	procs := strconv.Itoa(min(b.procs, len(names)))
+	r, err := b.ginkgo(ctx, os.Stdout, []string{"--procs=" + procs, "--focus=" + focus(description, names)}, programFlags)
+	version, _, _ = strings.Cut(version, "\n")
+	return r.outcomes(strings.Join(strings.Fields(version), " ")), err
+}
+
+// programFlags tell the suite's program where the cluster is.
+func (b *testbed) programFlags(ctx context.Context) ([]string, error) {
+	runtime := "unix://" + layout.ContainerdSocket
+	switch b.suite.program {
+	case critest:
+		return []string{"--runtime-endpoint=" + runtime, "--image-endpoint=" + runtime}, nil
+	case e2eNode:
+		// This program logs in only with a token.
+		token, err := b.user.Run(ctx, "sh", "-ec", `
+			kubectl create serviceaccount tests >&2
+			kubectl create clusterrolebinding tests --clusterrole cluster-admin --serviceaccount default:tests >&2
+			kubectl create token tests --duration 24h`)
+		return []string{
+			"--start-services=false", "--prepull-images=false", "--container-runtime-endpoint=" + runtime,
+			fmt.Sprintf("--host=https://127.0.0.1:%d", layout.APIPort), "--bearer-token=" + strings.TrimSpace(token),
+		}, err
+	default:
+		return []string{"--kubeconfig=" + b.user.Path(".kube/config"), "--kubectl-path=" + b.user.Path("bin/kubectl")}, nil
+	}
+}
+
+// logs are the cluster's own, or why they cannot be had.
+func (b *testbed) logs() string {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	out, err := b.user.Run(ctx, "kelp", "logs")
+	if err != nil {
+		return out + err.Error()
+	}
+	return out
+}
