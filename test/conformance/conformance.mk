@@ -37,7 +37,7 @@ run_suite = go run -exec '$(SUDO) $(WITH_TOOLS) $(GO_ENV)' ./test/conformance \
 
 conformance: bin/kelp test-tools $(call suite_programs,$(SUITE))
 	$(run_suite) -suite '$(SUITE)' $(if $(IDS),-ids '$(IDS)') $(if $(NODES),-nodes '$(NODES)') $(if $(PROCS),-procs '$(PROCS)') \
-		$(if $(SHARD),-shard '$(SHARD)') $(if $(RUN),-run '$(RUN)') $(if $(AGAIN),-again)
+		$(if $(SHARD),-shard '$(SHARD)') $(if $(RUN),-run '$(RUN)') $(if $(SKIP),-skip '$(SKIP)') $(if $(AGAIN),-again)
 
 conformance-slice: bin/kelp test-tools $(call suite_programs,slice)
 	$(run_suite) -suite slice -again

@@ -24,14 +24,14 @@ type options struct {
 	kelp, programs, kubernetes string
 	results                    string
 
-	suite  suite
-	ids    idMode
-	nodes  int
-	procs  int
-	shard  shard
-	run    *regexp.Regexp
-	again  bool
-	report bool
+	suite     suite
+	ids       idMode
+	nodes     int
+	procs     int
+	shard     shard
+	run, skip *regexp.Regexp
+	again     bool
+	report    bool
 }
 
 func main() {
@@ -45,7 +45,7 @@ func main() {
 }
 
 func parseFlags() options {
-	o := options{suite: suites[0], ids: subordinateIDs, shard: shard{1, 1}, run: regexp.MustCompile("")}
+	o := options{suite: suites[0], ids: subordinateIDs, shard: shard{1, 1}, run: regexp.MustCompile(""), skip: regexp.MustCompile("^$")}
 	flag.StringVar(&o.kelp, "kelp", "bin/kelp", "the `program` to test")
 	flag.StringVar(&o.programs, "programs", "build/conformance", "the `folder` with upstream's programs")
 	flag.StringVar(&o.kubernetes, "kubernetes", "", "the `folder` of the module k8s.io/kubernetes")
@@ -54,6 +54,7 @@ func parseFlags() options {
 	flag.Func("ids", "the user's IDs: subordinate (default) or single", func(s string) (err error) { o.ids, err = parseIDMode(s); return })
 	flag.Func("shard", "run only part `I/N` of the suite", func(s string) (err error) { o.shard, err = parseShard(s); return })
 	flag.Func("run", "run only the tests that match this `pattern`", func(s string) (err error) { o.run, err = regexp.Compile(s); return })
+	flag.Func("skip", "leave out the tests that match this `pattern`", func(s string) (err error) { o.skip, err = regexp.Compile(s); return })
 	flag.IntVar(&o.nodes, "nodes", 0, "how many nodes; by default the suite's choice")
 	flag.IntVar(&o.procs, "procs", 0, "how many tests run at once; by default the suite's choice")
 	flag.BoolVar(&o.again, "again", false, "also run the tests that have passed")
@@ -102,7 +103,9 @@ func run(ctx context.Context, o options) (err error) {
 	if err != nil {
 		return err
 	}
-	chosen := slices.DeleteFunc(o.shard.of(o.suite.choose(listed.Tests)), func(name string) bool { return !o.run.MatchString(name) })
+	chosen := slices.DeleteFunc(o.shard.of(o.suite.choose(listed.Tests)), func(name string) bool {
+		return !o.run.MatchString(name) || o.skip.MatchString(name)
+	})
 	if len(chosen) == 0 {
 		return fmt.Errorf("the suite %s has no such test", o.suite.name)
 	}
