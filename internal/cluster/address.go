@@ -31,7 +31,7 @@ func chooseAddress(c state.Cluster, old *state.Record, s Settings, cfg config.Co
 	var others []netip.AddrPort
 	var last netip.Addr
 	for _, m := range members {
-		if m.Name == c.Name {
+		if m.Name == c.NodeName(old) {
 			last = m.Endpoint.Addr()
 		} else if m.Endpoint.IsValid() && !slices.ContainsFunc(c.Siblings(), func(s state.Cluster) bool { return s.Name == m.Name }) {
 			others = append(others, m.Endpoint)

@@ -52,6 +52,7 @@ func Delete(ctx context.Context, c state.Cluster, p Progress) error {
 			return err
 		}
 	}
+	sweep(ctx, c.Home, p)
 	if err := emptyTrash(ctx, c, p); err != nil {
 		return err
 	}

@@ -104,7 +104,7 @@ func (st *standing) take(ctx context.Context, r *state.Record, cfg config.Config
 	}
 	key := pki.MemberKey(st.key)
 	st.self = member.Member{
-		Name: st.c.Name, Identity: pki.Fingerprint(key.Public()), MeshKey: st.key.Public(),
+		Name: st.c.NodeName(r), Identity: pki.Fingerprint(key.Public()), MeshKey: st.key.Public(),
 		Endpoint: netip.AddrPortFrom(st.address.Addr, cmp.Or(cfg.MeshPort, r.APIPort)),
 	}
 	if !r.Worker() && (st.joining == nil || st.joining.Token.ControlPlane) {
@@ -226,7 +226,7 @@ func leave(ctx context.Context, c state.Cluster, r *state.Record, p Progress) {
 	}
 	st := standing{c: c}
 	st.members, _ = c.Node().Peers().Load()
-	if !slices.ContainsFunc(st.members, func(m member.Member) bool { return m.ControlPlane() && m.Name != c.Name }) {
+	if !slices.ContainsFunc(st.members, func(m member.Member) bool { return m.ControlPlane() && m.Name != c.NodeName(r) }) {
 		return
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, leaveTime, errors.New("the cluster does not answer"))

@@ -44,6 +44,7 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 	}
 
 	done := p.Step("Checking the host")
+	sweep(ctx, c.Home, p)
 	caps := host.Probe(ctx, c.Home.Temp())
 	checks := checksFor(c, old, caps)
 	if err := host.Refusal(checks); err != nil {
@@ -89,7 +90,7 @@ func launch(ctx context.Context, c state.Cluster, lock *os.File, s Settings, p P
 		return nil, err
 	}
 	node := plan.Node{
-		Cluster: c.Name, Name: c.Name, Addresses: record.Addresses, Config: cfg,
+		Cluster: c.NodeName(&record), Name: c.NodeName(&record), Addresses: record.Addresses, Config: cfg,
 		UIDs: record.Node.IDs.UIDs.Size(), GIDs: record.Node.IDs.GIDs.Size(), Snapshotter: record.Node.Snapshotter,
 		Cgroups:   caps.Cgroups.Controllers,
 		WasUp:     len(record.CA) > 0,

@@ -26,10 +26,6 @@ import (
 // ExtractEntry is the first argument of a process that must call Extract.
 const ExtractEntry = "internal-extract"
 
-// A restore builds the cluster in a folder of this prefix, in the home's Temp,
-// and holds the lock beside it.
-const stagePrefix, lockSuffix = "restoring-", ".lock"
-
 // RestoreSnapshot makes a stopped cluster from a snapshot. Whatever happens, the
 // cluster is then whole or absent.
 func RestoreSnapshot(ctx context.Context, c state.Cluster, file string, p Progress) error {
@@ -102,17 +98,18 @@ func (c cancellable) Read(p []byte) (int, error) {
 // should know of it.
 func decideRestore(c state.Cluster, s *snapshot.Summary, caps host.Capabilities) (state.Record, []string, error) {
 	r := state.Record{
-		Format: 1, Name: c.Name, Created: time.Now().UTC().Truncate(time.Second),
+		Name: c.Name, Created: time.Now().UTC().Truncate(time.Second),
 		Addresses: s.Addresses, Config: portable(s.Config), CA: s.CA,
 		Node: state.NodeRecord{MachineID: s.MachineID, IDs: caps.UsableIDs(), Snapshotter: caps.Snapshotter()},
 	}
 	if err := errors.Join(checkManifest(c.Home, s.Manifest), checkRoom(s, caps)); err != nil {
 		return r, nil, err
 	}
-	if s.Node != c.Name {
-		return r, nil, fmt.Errorf("its objects refer to the node %s; restore it with --name %[1]s", s.Node)
-	}
 	var notes []string
+	if s.Node != c.Name {
+		r.Origin = s.Node
+		notes = append(notes, fmt.Sprintf("the node keeps the name %s, which its volumes and pods refer to", s.Node))
+	}
 	switch ids := r.Node.IDs; {
 	case ids.Single() && max(s.UID.ID, s.GID.ID) > 0:
 		notes = append(notes, "this cluster has a single ID, so all the volumes' files are yours, whoever owned them")
@@ -189,15 +186,15 @@ func tooFewIDs(kind string, need snapshot.Owner, have userns.Map, grants string)
 
 // build makes the cluster's folder aside, and renames it into place.
 func build(ctx context.Context, c state.Cluster, record *state.Record, content io.Reader, p Progress) error {
-	sweepRestores(ctx, c.Home, p)
-	stage := filepath.Join(c.Home.Temp(), stagePrefix+c.Name)
-	lock, err := lockfile.Try(stage+lockSuffix, lockfile.Exclusive)
+	sweep(ctx, c.Home, p)
+	stage := filepath.Join(c.Home.Temp(), "restoring-"+c.Name)
+	lock, err := lockfile.Try(stage+lockfile.Beside, lockfile.Exclusive)
 	if errors.Is(err, lockfile.ErrHeld) {
 		return fmt.Errorf("another command is restoring cluster %q", c.Name)
 	} else if err != nil {
 		return err
 	}
-	defer clearStage(context.WithoutCancel(ctx), lock, p)
+	defer removeLocked(context.WithoutCancel(ctx), lock, p)
 
 	staged := state.Cluster{Home: state.Home(stage), Name: c.Name}
 	data := staged.Node().Data()
@@ -241,31 +238,6 @@ func place(staged, c state.Cluster) error {
 		return err
 	}
 	return os.Rename(staged.Dir(), c.Dir())
-}
-
-// sweepRestores removes what restores that were killed have left.
-func sweepRestores(ctx context.Context, home state.Home, p Progress) {
-	entries, _ := os.ReadDir(home.Temp())
-	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), stagePrefix) && strings.HasSuffix(entry.Name(), lockSuffix) {
-			if lock, err := lockfile.Try(filepath.Join(home.Temp(), entry.Name()), lockfile.Exclusive); err == nil {
-				clearStage(ctx, lock, p)
-			}
-		}
-	}
-}
-
-// clearStage removes the folder that lock guards, and then the lock.
-func clearStage(ctx context.Context, lock *os.File, p Progress) {
-	defer lock.Close()
-	stage := strings.TrimSuffix(lock.Name(), lockSuffix)
-	err := removeAsOwner(ctx, stage)
-	if err == nil {
-		err = os.Remove(lock.Name())
-	}
-	if err != nil {
-		p.Note(fmt.Sprintf("remove %s: %v", stage, err))
-	}
 }
 
 // Extract is the child's half of a restore, given the arguments after ExtractEntry.

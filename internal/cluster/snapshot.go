@@ -24,6 +24,9 @@ func SaveSnapshot(ctx context.Context, c state.Cluster, file string, volumes boo
 	if err != nil {
 		return err
 	}
+	if record.Joined != nil {
+		return fmt.Errorf("%q is a node that joined a cluster; a snapshot is saved on that cluster's first node", c.Name)
+	}
 	if err := CheckRunning(ctx, c); err != nil {
 		return err
 	}
@@ -40,7 +43,7 @@ func SaveSnapshot(ctx context.Context, c state.Cluster, file string, volumes boo
 	}
 	manifest := snapshot.Manifest{
 		Created: time.Now().UTC().Truncate(time.Second), Kelp: version.Kelp, Kubernetes: version.Kubernetes,
-		Node: c.Name, MachineID: record.Node.MachineID, Addresses: record.Addresses, Config: status.Config,
+		Node: c.NodeName(record), MachineID: record.Node.MachineID, Addresses: record.Addresses, Config: status.Config,
 		Volumes: volumes, SingleID: record.Node.IDs.Single(),
 	}
 	done := p.Step("Saving " + file)

@@ -93,6 +93,7 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 	default:
 		s.State = keeper.Starting
 	}
+	s.Notes = append(s.Notes, fullDiskNotes(c)...)
 	if s.IDBlocks, err = countBlocks(c, record.Node.IDs, record.Config.UserNamespaces); err != nil {
 		s.Notes = append(s.Notes, err.Error())
 	}

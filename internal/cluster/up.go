@@ -86,6 +86,9 @@ func upNode(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (runn
 			return runningNode{}, err
 		}
 		// Another command has the cluster. It may be starting it, or stopping it.
+		for _, note := range fullDiskNotes(c) {
+			p.Note(note)
+		}
 		if cfg, err := attach(ctx, c, o, p); !errors.Is(err, keeper.ErrAbsent) {
 			return runningNode{cluster: c, config: cfg}, err
 		}

@@ -6,6 +6,7 @@ package host
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -17,6 +18,7 @@ import (
 	"github.com/moby/sys/user"
 	"golang.org/x/sys/unix"
 
+	"kelp/internal/lockfile"
 	"kelp/internal/net/uplink"
 	"kelp/internal/plan"
 	"kelp/internal/userns"
@@ -86,13 +88,9 @@ func Probe(ctx context.Context, temp string) Capabilities {
 
 	c.Cgroups = tryCgroups(ctx, c.User)
 
-	err := os.MkdirAll(temp, 0o700)
-	var dir string
-	if err == nil {
-		dir, err = os.MkdirTemp(temp, "trial-")
-	}
+	dir, remove, err := trialFolder(ctx, temp)
 	if c.Writable = trial(err); err == nil {
-		defer func() { _ = os.RemoveAll(dir) }()
+		defer remove()
 		var disk unix.Statfs_t
 		if unix.Statfs(dir, &disk) == nil {
 			c.FreeBytes = disk.Bavail * uint64(disk.Frsize)
@@ -108,6 +106,28 @@ func Probe(ctx context.Context, temp string) Capabilities {
 		c.NamespaceSwitch = findSwitch()
 	}
 	return c
+}
+
+// trialFolder makes a folder in temp. If this process is killed, the lock beside
+// it shows the next command that the folder is left over.
+func trialFolder(ctx context.Context, temp string) (dir string, remove func(), err error) {
+	if err := os.MkdirAll(temp, 0o700); err != nil {
+		return "", nil, err
+	}
+	dir = filepath.Join(temp, "trial-"+rand.Text()[:8])
+	// A file system without locks fails a trial of its own.
+	lock, _ := lockfile.Wait(ctx, dir+lockfile.Beside, lockfile.Exclusive)
+	remove = func() {
+		if os.RemoveAll(dir) == nil {
+			_ = os.Remove(dir + lockfile.Beside)
+		}
+		lock.Close()
+	}
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		remove()
+		return "", nil, err
+	}
+	return dir, remove, nil
 }
 
 // IsRealRoot reports whether this process is the root of the host itself. Its

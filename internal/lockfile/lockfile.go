@@ -16,6 +16,9 @@ import (
 // ErrHeld means that another process holds the lock.
 var ErrHeld = errors.New("locked by another process")
 
+// Beside ends the name of a lock that guards the temporary folder of its name.
+const Beside = ".lock"
+
 // Mode says who else may hold a lock.
 type Mode int16
 

@@ -15,7 +15,7 @@ import (
 )
 
 // Format is the newest version of the state folder. Format 2 is that of a node
-// that has joined, which an older kelp would start as a cluster of its own.
+// that has joined, or has an Origin, which an older kelp would start as another.
 // Every other folder is still written in format 1.
 const Format = 2
 
@@ -39,6 +39,9 @@ type Record struct {
 	Kubeconfigs []string   `json:"kubeconfigs,omitempty"`
 	Node        NodeRecord `json:"node"`
 	Joined      *Joined    `json:"joined,omitempty"`
+	// Origin is the first name of a cluster that was restored under another. Its
+	// Node and its authority keep that one.
+	Origin string `json:"origin,omitempty"`
 }
 
 // NodeRecord is what the node's data depends on.
@@ -80,7 +83,7 @@ func (c Cluster) Load() (*Record, error) {
 
 // Save replaces the record.
 func (c Cluster) Save(r *Record) error {
-	if r.Format = 1; r.Joined != nil {
+	if r.Format = 1; r.Joined != nil || r.Origin != "" {
 		r.Format = Format
 	}
 	data, err := json.MarshalIndent(r, "", "  ")
@@ -91,6 +94,14 @@ func (c Cluster) Save(r *Record) error {
 		return fmt.Errorf("save %s: %w", c.recordFile(), err)
 	}
 	return nil
+}
+
+// NodeName is the name of the Node object, given the record, which may be nil.
+func (c Cluster) NodeName(r *Record) string {
+	if r != nil && r.Origin != "" {
+		return r.Origin
+	}
+	return c.Name
 }
 
 // Server is the API's URL on the host.

@@ -46,6 +46,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	}
 	registerAPI(count, passPullCredentials, keepReadOnly, refuseWithSingleID(n), refuseUnfitPods, refuseNetworkDaemons(n), users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
+	sweepNetns()
 
 	config := serverConfig(n)
 	if err := server.CreateTopLevelDirectories(config); err != nil {

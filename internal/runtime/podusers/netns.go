@@ -24,12 +24,12 @@ func SandboxStore(upstream sandbox.Store) sandbox.Store { return sandboxStore{up
 
 // Update records a change to a pod's sandbox.
 func (s sandboxStore) Update(ctx context.Context, sb sandbox.Sandbox, fields ...string) (sandbox.Sandbox, error) {
-	if p, data := podIn(ctx), sb.Extensions["metadata"]; p != nil && p.block.Size > 0 && p.block.Small() && !p.netnsMade && data != nil {
-		var saved struct{ Metadata struct{ NetNSPath string } }
-		if err := json.Unmarshal(data.GetValue(), &saved); err != nil {
-			return sb, fmt.Errorf("read the sandbox's metadata: %w", err)
+	if p := podIn(ctx); p != nil && p.block.Size > 0 && p.block.Small() && !p.netnsMade {
+		path, err := NetnsOf(sb)
+		if err != nil {
+			return sb, err
 		}
-		if path := saved.Metadata.NetNSPath; path != "" {
+		if path != "" {
 			if err := replaceNetns(path, p.block); err != nil {
 				return sb, err
 			}
@@ -37,6 +37,17 @@ func (s sandboxStore) Update(ctx context.Context, sb sandbox.Sandbox, fields ...
 		}
 	}
 	return s.Store.Update(ctx, sb, fields...)
+}
+
+// NetnsOf returns the path of a sandbox's network namespace, or "" if it has none yet.
+func NetnsOf(sb sandbox.Sandbox) (string, error) {
+	var saved struct{ Metadata struct{ NetNSPath string } }
+	if data := sb.Extensions["metadata"]; data != nil {
+		if err := json.Unmarshal(data.GetValue(), &saved); err != nil {
+			return "", fmt.Errorf("read the sandbox's metadata: %w", err)
+		}
+	}
+	return saved.Metadata.NetNSPath, nil
 }
 
 func replaceNetns(path string, b idpool.Block) error {
