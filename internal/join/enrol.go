@@ -15,26 +15,34 @@ import (
 )
 
 // Invitation is a token that its cluster has accepted.
-type Invitation struct{ api *client }
+type Invitation struct {
+	api   *client
+	token Token
+}
+
+const anotherToken = "get a new one with kelp token create"
+
+func unknown(t Token) error {
+	return fmt.Errorf("the cluster does not know the token %s: it is wrong, or was revoked; %s", t.ID(), anotherToken)
+}
 
 // Present checks, and changes nothing, that the token lets this kelp join.
 func Present(ctx context.Context, t Token) (Invitation, error) {
-	const another = "get a new one with kelp token create"
 	if time.Now().After(t.Expires) {
-		return Invitation{}, fmt.Errorf("the token expired at %s; %s", t.Expires.Local().Format(time.DateTime+" MST"), another)
+		return Invitation{}, fmt.Errorf("the token expired at %s; %s", t.Expires.Local().Format(time.DateTime+" MST"), anotherToken)
 	}
 	api := newClient(t.Servers, t.CA, nil)
 	api.bearer = t.Bearer
 	var server struct{ GitVersion string }
 	switch err := api.call(ctx, http.MethodGet, "/version", nil, &server); {
 	case refused(err, http.StatusUnauthorized):
-		return Invitation{}, fmt.Errorf("the cluster does not know the token %s: it is wrong, or was revoked; %s", t.ID(), another)
+		return Invitation{}, unknown(t)
 	case errors.Is(err, ErrUnreachable):
 		return Invitation{}, fmt.Errorf("%w; check that it is up, and that no firewall blocks that TCP port", err)
 	case err != nil:
 		return Invitation{}, err
 	}
-	return Invitation{api}, CheckSkew(untrusted.Text(server.GitVersion), version.Kubernetes, t.ControlPlane)
+	return Invitation{api, t}, CheckSkew(untrusted.Text(server.GitVersion), version.Kubernetes, t.ControlPlane)
 }
 
 // CheckSkew applies upstream's rules to the versions of a cluster and of a node:
@@ -85,7 +93,9 @@ func (i Invitation) Enrol(ctx context.Context, name string, key *ecdsa.PrivateKe
 	if r.Spec.Request, err = pki.KubeletRequest(name, key); err != nil {
 		return nil, err
 	}
-	if err := i.api.call(ctx, http.MethodPost, requestsPath, r, &r); err != nil {
+	if err := i.api.call(ctx, http.MethodPost, requestsPath, r, &r); refused(err, http.StatusUnauthorized) {
+		return nil, unknown(i.token)
+	} else if err != nil {
 		return nil, fmt.Errorf("ask to join: %w", err)
 	}
 	err = until(ctx, func() (bool, error) {
@@ -97,7 +107,9 @@ func (i Invitation) Enrol(ctx context.Context, name string, key *ecdsa.PrivateKe
 		}
 		return len(r.Status.Certificate) > 0, err
 	})
-	if err != nil && ctx.Err() != nil {
+	if refused(err, http.StatusUnauthorized) {
+		err = unknown(i.token)
+	} else if err != nil && ctx.Err() != nil {
 		err = fmt.Errorf("%w while waiting for the cluster to approve the certificate request %s", err, untrusted.Text(r.Metadata.Name))
 	}
 	return r.Status.Certificate, err

@@ -128,7 +128,7 @@ func templates(n *plan.Node) map[layout.Identity]*x509.Certificate {
 		all[layout.EtcdPeer] = peer
 	}
 	all[layout.APIServer] = server("kube-apiserver", apiNames)
-	all[layout.Admin] = client("kelp-admin", masters)
+	all[layout.Admin] = client(layout.AdminUser, masters)
 	all[layout.KubeletClient] = client("kube-apiserver-kubelet-client", masters)
 	all[layout.FrontProxyClient] = client(FrontProxyUser)
 	all[layout.ControllerManager] = client("system:kube-controller-manager")

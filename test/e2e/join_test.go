@@ -37,7 +37,7 @@ func TestJoin(t *testing.T) {
 		ann.run("kelp token revoke " + id)
 		ann.fails("kelp token revoke "+id, "there is no token")
 		ann.equals("kelp token list -o json | jq length", "1")
-		bob.fails("kelp join --token-file revoked", id, "wrong, or was revoked")
+		bob.fails("kelp join --token-file revoked", id, "or was revoked")
 
 		check(ann.t, testhost.Partition(ann.Host, bob.Host))
 		bob.fails("kelp join --token-file token", "cannot reach the cluster", ann.Host.IPv4.String())
@@ -52,7 +52,7 @@ func TestJoin(t *testing.T) {
 	cys := cy.Host.Name
 
 	ann.step("pods run and meet on all three", func(ann terminal) {
-		ann.equals("kubectl get nodes -l owner=bob,kubernetes.io/running-in-user-namespace=true -o jsonpath='{..name} {..taints[*].key}'", bobs+" lent")
+		ann.equals("kubectl get nodes -l owner=bob,kubernetes.io/running-in-user-namespace=true -o jsonpath='{..metadata.name} {..taints[*].key}'", bobs+" lent")
 		ann.startServerOn("kelp", "at-ann")
 		ann.startServerOn(bobs, "at-bob")
 		ann.startServerOn(cys, "at-cy")
@@ -79,6 +79,7 @@ func TestJoin(t *testing.T) {
 		cy.fails(as("kubelet")+"annotate --overwrite node "+cys+" kelp/mesh-key="+key, "may not change the annotation")
 		cy.fails(as("kubelet")+"annotate --overwrite node "+cys+" kelp/index=1", "may not change the annotation")
 		cy.fails(as("kubelet")+"annotate --overwrite node "+bobs+" kelp/endpoint=192.0.2.9:9", "orbidden")
+		cy.fails(as("kubelet")+"label --overwrite node "+cys+" kubernetes.io/hostname=kelp", "must be its name")
 		ip := ann.run("kubectl get pod at-bob -o jsonpath={.status.podIP}")
 		cy.fails(as("kubelet")+fmt.Sprintf(`patch pod at-cy --subresource status --type merge -p '{"status": {"podIP": %q, "podIPs": [{"ip": %[1]q}]}}'`, ip), "is not an address of the node")
 		cy.fails(`echo '{"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "keys"},

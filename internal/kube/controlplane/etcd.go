@@ -21,7 +21,7 @@ import (
 // etcd's clients use a path socket, which no pod's network reaches. So do its
 // peers, until there can be any.
 var (
-	etcdClients = url.URL{Scheme: "unix", Path: layout.Run + "/etcd.sock"}
+	etcdClients = url.URL{Scheme: "unix", Path: layout.EtcdSocket}
 	etcdPeers   = url.URL{Scheme: "unix", Path: layout.Run + "/etcd-peers.sock"}
 )
 

@@ -186,7 +186,14 @@ func (q *quorum) retire(ctx context.Context, node member.Member) error {
 	ctx, cancel := context.WithTimeout(ctx, 15*time.Second)
 	defer cancel()
 	for {
-		_, err := q.server.RemoveMember(ctx, uint64(m.ID))
+		var err error
+		if q.server.Leader() == m.ID {
+			// A leader that just vanished would lose the deletion that follows.
+			err = q.server.MoveLeader(ctx, uint64(m.ID), uint64(q.server.MemberID()))
+		}
+		if err == nil {
+			_, err = q.server.RemoveMember(ctx, uint64(m.ID))
+		}
 		if err == nil || q.server.Cluster().Member(m.ID) == nil {
 			return nil
 		}

@@ -5,17 +5,22 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
 
 	certificatesv1 "k8s.io/api/certificates/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
+	bootstrapapi "k8s.io/cluster-bootstrap/token/api"
+	bootstraputil "k8s.io/cluster-bootstrap/token/util"
+	bootstrapsecrets "k8s.io/cluster-bootstrap/util/secrets"
 	"k8s.io/klog/v2"
 
 	"kelp/internal/join"
@@ -54,10 +59,19 @@ func answer(ctx context.Context, n *plan.Node, api kubernetes.Interface, r *cert
 	if err != nil {
 		return err
 	}
+	// The API server goes on accepting a token for ten seconds after its end.
+	token := bootstraputil.BootstrapTokenSecretName(strings.TrimPrefix(r.Spec.Username, bootstrapapi.BootstrapUserPrefix))
+	secret, err := api.CoreV1().Secrets(metav1.NamespaceSystem).Get(ctx, token, metav1.GetOptions{})
+	if err != nil && !apierrors.IsNotFound(err) {
+		return err
+	}
+	ended := err != nil || bootstrapsecrets.HasExpired(secret, time.Now())
 	verdict := certificatesv1.CertificateSigningRequestCondition{Type: certificatesv1.CertificateApproved, Status: corev1.ConditionTrue, Reason: "KelpJoin"}
 	joiner, err := applicant(r)
 	var node *corev1.Node
-	if err == nil {
+	if ended {
+		err = fmt.Errorf("the token %s has expired, or was revoked; get a new one with kelp token create", strings.TrimPrefix(token, bootstrapapi.BootstrapTokenSecretPrefix))
+	} else if err == nil {
 		node, err = admit(n, joiner, nodes.Items)
 	}
 	if err != nil {
@@ -119,8 +133,11 @@ func admit(own *plan.Node, joiner member.Member, nodes []corev1.Node) (*corev1.N
 	if joiner.Name == own.Name || joiner.MeshKey == own.Member.MeshKey {
 		return nil, fmt.Errorf("its name or key is that of the node %s", own.Name)
 	}
-	for joiner.Index = 0; taken[joiner.Index]; {
-		joiner.Index++
+	// Gaps are filled last, since a deleted node's pods keep their addresses a while.
+	if joiner.Index = slices.Max(slices.Collect(maps.Keys(taken))) + 1; joiner.Index >= own.Addresses.MaxNodes() {
+		for joiner.Index = 0; taken[joiner.Index]; {
+			joiner.Index++
+		}
 	}
 	if joiner.Index >= own.Addresses.MaxNodes() {
 		return nil, fmt.Errorf("the cluster's address ranges hold only %d nodes", own.Addresses.MaxNodes())

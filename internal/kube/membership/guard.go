@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -13,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apiserver/pkg/admission"
 	genericoptions "k8s.io/apiserver/pkg/server/options"
 	"k8s.io/client-go/informers"
@@ -111,13 +111,9 @@ func (g *guard) register(ctx context.Context, a admission.Attributes, wanted *co
 	} else if err != nil {
 		return err
 	}
-	if node.Status.NodeInfo.KubeletVersion == "" && !a.IsDryRun() {
+	if node.Labels[corev1.LabelHostname] == "" && !a.IsDryRun() {
 		// NodeRestriction has passed the labels.
-		labels := maps.Clone(wanted.Labels)
-		if labels != nil {
-			maps.Copy(labels, node.Labels)
-			node.Labels = labels
-		}
+		node.Labels = labels.Merge(labels.Merge(wanted.Labels, node.Labels), labels.Set{corev1.LabelHostname: node.Name})
 		for _, t := range wanted.Spec.Taints {
 			taint := corev1.Taint{Key: t.Key, Value: t.Value, Effect: corev1.TaintEffect(t.Effect)}
 			if !slices.ContainsFunc(node.Spec.Taints, func(had corev1.Taint) bool { return had.MatchTaint(&taint) }) {
@@ -141,6 +137,10 @@ func checkNode(addresses addrs.Plan, old, node *core.Node) error {
 	m, isMember := member.FromNode(old.Name, old.Annotations)
 	if !isMember || m.ControlPlane() {
 		return nil
+	}
+	// Volumes, and so the pods that use them, go by this label.
+	if label := node.Labels[corev1.LabelHostname]; label != node.Name && label != old.Labels[corev1.LabelHostname] {
+		return fmt.Errorf("a worker's label %s must be its name", corev1.LabelHostname)
 	}
 	if slices.ContainsFunc(node.Finalizers, func(f string) bool { return !slices.Contains(old.Finalizers, f) }) {
 		return errors.New("a node may not add a finalizer, which would keep it from being deleted")
