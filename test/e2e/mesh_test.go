@@ -28,7 +28,7 @@ func TestMesh(t *testing.T) {
 	bobs, outside := bob.Host.Name, newHost(t)
 	here := ann.startNetPodsOn(ann, "kelp", "here", "stranger")
 	near, stranger, far := here[0], here[1], ann.startNetPodsOn(bob, bobs, "there")[0]
-	ann.netService("there", "there", 7080, "type: LoadBalancer")
+	ann.netService("there", "there", 7080, "type: LoadBalancer, externalTrafficPolicy: Local")
 	clusterIPs := ann.netAddrs("service there", ".spec.clusterIPs[*]")
 
 	ann.step("pods and Services see each other's own addresses", func(ann terminal) {
@@ -57,6 +57,7 @@ func TestMesh(t *testing.T) {
 		ann.apply(`{apiVersion: v1, kind: Service, metadata: {name: any}, spec: {type: NodePort, selector: {run: here},
 			ports: [{name: tcp, port: 7008, nodePort: 30009}, {name: udp, port: 7008, nodePort: 30009, protocol: UDP}]}}`)
 		awaitAnswer(ann.t, outside, ann.Host.IPv4, 7080, "there", anyClient)
+		ann.awaitEvent("there", "ClientAddressLost")
 		awaitAnswer(ann.t, outside, bob.Host.IPv4, 30009, "here", anyClient)
 		awaitAnswer(ann.t, outside, bob.Host.IPv4, 30008, "there", outside.IPv4)
 		check(ann.t, netAnswers(outside, 30008, ann.Host.IPv4))

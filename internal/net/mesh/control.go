@@ -120,10 +120,11 @@ func (s Settings) vet(members []member.Member) (vetted []member.Member) {
 		if !exists || indexes[m.Index] || keys[m.MeshKey] || (m.Index == s.Spec.Index) != (m.MeshKey == own) || !isName(m.Name) || !isName(m.Identity) {
 			continue
 		}
-		if m.Endpoint = netip.AddrPortFrom(m.Endpoint.Addr().Unmap(), m.Endpoint.Port()); !s.usable(m.Endpoint) {
-			m.Endpoint = netip.AddrPort{}
+		for _, address := range []*netip.AddrPort{&m.Endpoint, &m.API} {
+			if *address = netip.AddrPortFrom(address.Addr().Unmap(), address.Port()); !s.usable(*address) {
+				*address = netip.AddrPort{}
+			}
 		}
-		m.API = netip.AddrPortFrom(m.API.Addr().WithZone(""), m.API.Port())
 		indexes[m.Index], keys[m.MeshKey] = true, true
 		vetted = append(vetted, m)
 	}

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"kelp/internal/member"
 	"kelp/internal/net/addrs"
 	"kelp/internal/net/gateway"
@@ -84,6 +86,28 @@ func FuzzDatagrams(f *testing.F) {
 	})
 }
 
+func TestLinkTakesOnlyWhatIsForTheNode(t *testing.T) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer unix.Close(fds[1])
+	l, err := newLink(fds[0], settings("192.0.2.1:1").Spec, nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	for to, want := range map[string]bool{"10.97.0.10": true, "10.244.0.7": true, "10.244.1.7": false, "10.97.0.2": false, "192.0.2.5": false} {
+		header := append([]byte{0: 0x45, 3: 20, 15: 0}, netip.MustParseAddr(to).AsSlice()...)
+		if _, err := l.Write([][]byte{header}, 0); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := unix.Read(fds[1], make([]byte, 100)); (err == nil) != want {
+			t.Errorf("reading a packet for %s gives %v", to, err)
+		}
+	}
+}
+
 func TestProbesFindTheMTU(t *testing.T) {
 	p, now := &path{to: at("192.0.2.1:1"), route: route{mtu: 9000}}, time.Unix(1e9, 0)
 	p.mtu.Store(safeMTU)
@@ -129,9 +153,9 @@ func TestVetting(t *testing.T) {
 		"127.0.0.1:1": {"127.0.0.1:2": true, "192.0.2.2:1": true, "169.254.0.1:1": false},
 	} {
 		for endpoint, want := range endpoints {
-			other.Endpoint = at(endpoint)
-			if got := settings(own).vet([]member.Member{other})[0].Endpoint.IsValid(); got != want {
-				t.Errorf("from %s, %s is usable: %t", own, endpoint, got)
+			other.Endpoint, other.API = at(endpoint), at(endpoint)
+			if got := settings(own).vet([]member.Member{other})[0]; got.Endpoint.IsValid() != want || got.API.IsValid() != want {
+				t.Errorf("from %s, %s gives %v", own, endpoint, got)
 			}
 		}
 	}

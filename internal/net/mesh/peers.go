@@ -211,6 +211,9 @@ func (p *peer) review(now time.Time, source netip.Addr) (to netip.AddrPort, call
 
 func (ps *peers) call(p *peer, to netip.AddrPort) error {
 	handle := ps.device.LookupPeer(device.NoisePublicKey(p.MeshKey))
+	if handle == nil {
+		return fmt.Errorf("WireGuard has lost the node %s", p.Name)
+	}
 	handle.SetEndpointFromPacket(&endpoint{to: to})
 	if p.calls > patientCalls {
 		handle.FlushStagedPackets() // Each holds 64 KiB, and is stale by now.

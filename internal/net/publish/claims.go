@@ -24,6 +24,8 @@ type claim struct {
 	ports.Listener
 	object corev1.ObjectReference
 	since  time.Time
+	// detour is set where the pods should see the client's address, and cannot.
+	detour bool
 }
 
 // cluster is all that the listeners depend on.
@@ -90,12 +92,20 @@ func serviceClaims(n *plan.Node, s *corev1.Service, endpointSlices []*discoveryv
 			}
 			targets = at(node, p.NodePort)
 			add(fmt.Sprintf("%s/node/%s/%d", s.UID, p.Protocol, p.NodePort), p, p.NodePort, targets)
-		} else if balances(n, s) && s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal {
+		}
+		if !balances(n, s) {
+			continue
+		}
+		local := s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
+		// No other node balances, so the client's address gives way to an answer.
+		detour := local && onlyElsewhere(n, s, p, endpointSlices)
+		if detour {
+			targets = at(clusterIPs(s), p.Port)
+		} else if local && p.NodePort == 0 {
 			targets = localTargets(n, s, p, endpointSlices)
 		}
-		if balances(n, s) {
-			add(balancerID(s, p), p, p.Port, targets)
-		}
+		add(balancerID(s, p), p, p.Port, targets)
+		all[len(all)-1].detour = detour
 	}
 	return all
 }

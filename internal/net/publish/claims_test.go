@@ -48,6 +48,9 @@ func summary(all []claim) []string {
 		if len(c.SourceRanges) > 0 {
 			line += fmt.Sprint(" for ", c.SourceRanges)
 		}
+		if c.detour {
+			line += " by a detour"
+		}
 		lines = append(lines, line)
 	}
 	return lines
@@ -94,6 +97,31 @@ func TestServiceClaims(t *testing.T) {
 	} {
 		got := summary(claims(node, cluster{services: []*corev1.Service{balancer(c.edits...)}, slices: []*discoveryv1.EndpointSlice{slice}}))
 		if !slices.Equal(got, c.want) {
+			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}
+
+func TestServicesOnSeveralNodes(t *testing.T) {
+	in := cluster{
+		services: []*corev1.Service{balancer(func(s *corev1.Service) { s.Spec.ExternalTrafficPolicy = corev1.ServiceExternalTrafficPolicyLocal })},
+		slices: []*discoveryv1.EndpointSlice{{
+			ObjectMeta: metav1.ObjectMeta{Namespace: "default", Labels: map[string]string{discoveryv1.LabelServiceName: "web"}},
+			Ports:      []discoveryv1.EndpointPort{{Name: new("http"), Port: new(int32(8080))}},
+			Endpoints:  []discoveryv1.Endpoint{{Addresses: []string{"10.1.1.2"}, NodeName: new("far")}},
+		}},
+	}
+	for name, c := range map[string]struct {
+		node plan.Node
+		want []string
+	}{
+		"the first node":  {plan.Node{Name: "node"}, []string{"80 to [10.2.0.5:80] by a detour", "30080 to [10.3.0.10:30080]"}},
+		"it with the pod": {plan.Node{Name: "far"}, []string{"80 to [10.3.0.10:30080]", "30080 to [10.3.0.10:30080]"}},
+		"a worker":        {plan.Node{Name: "far", Index: 1}, []string{"30080 to [10.3.0.11:30080]"}},
+		"a sibling":       {plan.Node{Name: "far", Index: 1, Sibling: true}, nil},
+	} {
+		c.node.Addresses = node.Addresses
+		if got := summary(claims(&c.node, in)); !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %q, want %q", name, got, c.want)
 		}
 	}

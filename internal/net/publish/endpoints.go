@@ -21,14 +21,23 @@ func localTargets(n *plan.Node, s *corev1.Service, p corev1.ServicePort, all []*
 	}
 	var targets []netip.AddrPort
 	for _, ip := range clusterIPs(s) {
-		local := localEndpoints(n, s, p, all, ip.Is4())
+		local := endpointsOn(n.Name, s, p, all, ip.Is4())
 		targets = append(targets, local[:min(len(local), limit)]...)
 	}
 	return targets
 }
 
-// localEndpoints are the ready ones, or else those that serve while they stop.
-func localEndpoints(n *plan.Node, s *corev1.Service, p corev1.ServicePort, all []*discoveryv1.EndpointSlice, v4 bool) []netip.AddrPort {
+// onlyElsewhere reports whether other nodes have endpoints, and this one none.
+func onlyElsewhere(n *plan.Node, s *corev1.Service, p corev1.ServicePort, all []*discoveryv1.EndpointSlice) bool {
+	has := func(node string) bool {
+		return len(endpointsOn(node, s, p, all, true))+len(endpointsOn(node, s, p, all, false)) > 0
+	}
+	return !has(n.Name) && has("")
+}
+
+// endpointsOn gives those of a node, or with "" of all: the ready ones, or else
+// those that serve while they stop.
+func endpointsOn(node string, s *corev1.Service, p corev1.ServicePort, all []*discoveryv1.EndpointSlice, v4 bool) []netip.AddrPort {
 	var ready, stopping []netip.AddrPort
 	for _, slice := range all {
 		if slice.Namespace != s.Namespace || slice.Labels[discoveryv1.LabelServiceName] != s.Name {
@@ -36,7 +45,7 @@ func localEndpoints(n *plan.Node, s *corev1.Service, p corev1.ServicePort, all [
 		}
 		i := slices.IndexFunc(slice.Ports, func(e discoveryv1.EndpointPort) bool { return ptr.Deref(e.Name, "") == p.Name && e.Port != nil })
 		for _, e := range slice.Endpoints {
-			if i < 0 || len(e.Addresses) == 0 || ptr.Deref(e.NodeName, "") != n.Name {
+			if i < 0 || len(e.Addresses) == 0 || node != "" && ptr.Deref(e.NodeName, "") != node {
 				continue
 			}
 			to := netip.AddrPortFrom(parseIP(e.Addresses[0]), uint16(*slice.Ports[i].Port))

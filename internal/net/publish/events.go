@@ -35,7 +35,11 @@ func (a *announcer) announce(wanted []claim, results map[string]ports.Result, no
 			if r.Problem == "" {
 				kind, reason, message = corev1.EventTypeNormal, "Published", published(r)
 			}
-			if message != last.message || r.Problem != "" && now.Sub(last.at) >= repeatPeriod {
+			if r.Problem == "" && c.detour {
+				kind, reason = corev1.EventTypeWarning, "ClientAddressLost"
+				message += ", but the pods do not see their clients' addresses, since none of them runs on the cluster's first node; run one there"
+			}
+			if message != last.message || kind == corev1.EventTypeWarning && now.Sub(last.at) >= repeatPeriod {
 				a.recorder.Event(&c.object, kind, reason, message)
 				last = announcement{message, now}
 			}

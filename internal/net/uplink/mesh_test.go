@@ -3,6 +3,7 @@ package uplink
 import (
 	"bytes"
 	"crypto/rand"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -15,6 +16,7 @@ import (
 	"kelp/internal/layout"
 	"kelp/internal/member"
 	"kelp/internal/net/mesh"
+	"kelp/internal/net/sock"
 	"kelp/test/testhost"
 )
 
@@ -88,6 +90,21 @@ func (n *meshNode) echoesOn(conn net.Conn, size int) {
 	}
 }
 
+// ignores checks that a datagram from an address of other's does not arrive.
+func (n *meshNode) ignores(other *meshNode, from netip.Addr) {
+	n.Helper()
+	var heard *net.UDPConn
+	n.check(n.node.Do(func() (err error) {
+		heard, err = net.ListenUDP("udp", &net.UDPAddr{Port: 9})
+		return err
+	}))
+	defer heard.Close()
+	must(io.WriteString(must(other.dial(other.node, "udp", from, at(n.pod4, 9)))(n.T), "hello"))(n.T)
+	n.check(heard.SetDeadline(time.Now().Add(300 * time.Millisecond)))
+	_, err := heard.Read(make([]byte, 10))
+	n.wantError("listening for "+from.String(), err, os.ErrDeadlineExceeded)
+}
+
 func TestMeshCarriesTraffic(t *testing.T) {
 	a, b := startMesh(t)
 	for _, f := range testAddresses.Families() {
@@ -104,6 +121,18 @@ func TestMeshCarriesTraffic(t *testing.T) {
 			a.echoes("udp", pod, size)
 		}
 	}
+	// A run of datagrams that was sent as one, as QUIC does, arrives apart.
+	run := must(a.dial(a.node, "udp", anyone, at(b.pod4, echoPort)))(t).(*net.UDPConn)
+	_, _, err := run.WriteMsgUDP(make([]byte, 3000), sock.AppendSegment(make([]byte, 0, 64), 1000), nil)
+	a.check(err)
+	for range 3 {
+		if n := must(run.Read(make([]byte, 3000)))(t); n != 1000 {
+			t.Errorf("a datagram of the run has %d bytes", n)
+		}
+	}
+	third := testAddresses.IPv4.Node(2)
+	b.check(b.node.Do(func() error { return hold(third) }))
+	a.ignores(b, third)
 	// The reserved addresses still mean this node's own.
 	a.fails(syscall.EHOSTUNREACH, syscall.ECONNREFUSED)(a.dial(a.node, "tcp", a.pod4, at(testAddresses.IPv4.Host(), echoPort)))
 
@@ -135,9 +164,11 @@ func TestMeshOverIPv6AndLoopback(t *testing.T) {
 func TestMeshFollowsMembership(t *testing.T) {
 	hosts := startHosts(t, "a", "b")
 	a, b := planMeshNode(hosts[0], 0, hosts[0].IPv4), planMeshNode(hosts[1], 1, hosts[1].IPv4)
-	// As behind a NAT: b announces an address at which nobody can call it.
-	actual := b.Endpoint
-	b.Endpoint = at(ip("192.0.2.250"), 1)
+	// b is behind a NAT, which changes its port and lets only answers in.
+	actual := at(b.Endpoint.Addr(), 40000)
+	must(b.host.Root().Run(t.Context(), "nft", fmt.Sprintf(`table ip nat {
+		chain leave { type nat hook postrouting priority srcnat; udp sport %d snat to %s; }
+		chain arrive { type filter hook input priority filter; udp dport %[1]d ct state new drop; }; }`, meshPort, actual)))(t)
 	a.start(t)
 	b.start(t, a.Member)
 	if peers := b.status().Peers; len(peers) != 1 || !peers[0].LastHandshake.IsZero() {
@@ -160,16 +191,7 @@ func TestMeshFollowsMembership(t *testing.T) {
 	if peers := a.status().Peers; len(peers) != 0 {
 		t.Errorf("a still has the peers %v", peers)
 	}
-	var heard *net.UDPConn
-	a.check(a.node.Do(func() (err error) {
-		heard, err = net.ListenUDP("udp", &net.UDPAddr{Port: 9})
-		return err
-	}))
-	defer heard.Close()
-	must(io.WriteString(must(b.dial(b.node, "udp", anyone, at(a.pod4, 9)))(t), "hello"))(t)
-	a.check(heard.SetDeadline(time.Now().Add(300 * time.Millisecond)))
-	_, err := heard.Read(make([]byte, 10))
-	a.wantError("listening for a node that was removed", err, os.ErrDeadlineExceeded)
+	a.ignores(b, b.pod4)
 	a.eventually("the file has lost b", func() bool { return len(must(file.Load())(t)) == 1 })
 }
 

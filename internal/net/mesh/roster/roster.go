@@ -53,7 +53,7 @@ func Run(ctx context.Context, n *plan.Node, factory informers.SharedInformerFact
 		}
 	}
 	_, err = nodes.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: note, DeleteFunc: note, UpdateFunc: func(before, after any) {
-		if !maps.Equal(before.(*corev1.Node).Annotations, after.(*corev1.Node).Annotations) {
+		if node := after.(*corev1.Node); node.DeletionTimestamp != nil || !maps.Equal(before.(*corev1.Node).Annotations, node.Annotations) {
 			note(after)
 		}
 	}})
@@ -87,7 +87,7 @@ func membersOf(nodes []*corev1.Node) (members []member.Member) {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.Name, b.Name))
 	})
 	for _, node := range nodes {
-		if m, ok := member.FromNode(node.Name, node.Annotations); ok {
+		if m, ok := member.FromNode(node.Name, node.Annotations); ok && node.DeletionTimestamp == nil {
 			// A node writes this itself, and must not make the list too long.
 			m.Endpoint = netip.AddrPortFrom(m.Endpoint.Addr().WithZone(""), m.Endpoint.Port())
 			members = append(members, m)
