@@ -58,6 +58,7 @@ func run(args []string) error {
 
 	switch args[0] {
 	case layout.ControlPlane:
+		go trim.Doze(ctx)
 		return controlplane.Run(ctx, n, supervisor)
 	case layout.Node:
 		return node.Run(ctx, n, supervisor)

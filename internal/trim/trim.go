@@ -1,6 +1,6 @@
-// Package trim gives back the memory that a long-lived process no longer uses,
-// whenever it falls quiet. Go by itself keeps twice its live heap in hand, which
-// suits a busy server and not a cluster that mostly idles on someone's laptop.
+// Package trim lessens what a long-lived process costs whenever it falls quiet,
+// which it tells by how little it allocates. Go's defaults suit a busy server,
+// and not a cluster that mostly idles on someone's laptop.
 package trim
 
 import (
@@ -20,36 +20,39 @@ const (
 	// quietBytes is the most that a quiet process allocates in a period.
 	quietBytes = 4 << 20
 	// worthBytes is the least garbage that is worth a collection.
-	worthBytes = 16 << 20
+	worthBytes = 4 << 20
 )
 
-// Run trims this process until ctx ends.
+// Run gives back the memory that this process no longer uses, until ctx ends.
+// By itself, Go keeps twice its live heap in hand.
 func Run(ctx context.Context) {
+	var p policy
+	every(ctx, period, func(allocated, live uint64) {
+		if p.due(allocated, live) {
+			debug.FreeOSMemory()
+			unmapProgram()
+		}
+	})
+}
+
+// every calls look with the bytes allocated so far, and those live at the last collection.
+func every(ctx context.Context, period time.Duration, look func(allocated, live uint64)) {
 	tick := time.NewTicker(period)
 	defer tick.Stop()
-	var p policy
+	heap := []metrics.Sample{{Name: "/gc/heap/allocs:bytes"}, {Name: "/gc/heap/live:bytes"}}
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-tick.C:
-		}
-		heap := []metrics.Sample{{Name: "/gc/heap/allocs:bytes"}, {Name: "/gc/heap/live:bytes"}}
-		metrics.Read(heap)
-		first := !p.trimmed
-		if !p.due(heap[0].Value.Uint64(), heap[1].Value.Uint64()) {
-			continue
-		}
-		debug.FreeOSMemory()
-		if first {
-			unmapProgram()
+			metrics.Read(heap)
+			look(heap[0].Value.Uint64(), heap[1].Value.Uint64())
 		}
 	}
 }
 
 // policy decides when to trim, from the bytes allocated so far.
 type policy struct {
-	trimmed            bool
 	lastLook, lastTrim uint64
 }
 
@@ -58,15 +61,15 @@ type policy struct {
 func (p *policy) due(allocated, live uint64) bool {
 	quiet := allocated-p.lastLook <= quietBytes
 	p.lastLook = allocated
-	if !quiet || (p.trimmed && allocated-p.lastTrim < max(worthBytes, live/4)) {
+	if !quiet || allocated-p.lastTrim < max(worthBytes, live/4) {
 		return false
 	}
-	p.trimmed, p.lastTrim = true, allocated
+	p.lastTrim = allocated
 	return true
 }
 
 // unmapProgram lets go of the program's code and constants, most of which only
-// the start needed. They stay in the page cache until the host wants the room,
+// past work needed. They stay in the page cache until the host wants the room,
 // and what is still in use is mapped again. A failure costs only that saving.
 func unmapProgram() {
 	program, err := os.Executable()

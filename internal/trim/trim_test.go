@@ -11,7 +11,7 @@ func TestTrimsWhenQuietAndWorthIt(t *testing.T) {
 		due             bool
 	}{
 		{"the start is busy", 10, 8, false},
-		{"the first quiet, however little garbage", 11, 8, true},
+		{"quiet after it", 11, 8, true},
 		{"too little garbage", 14, 8, false},
 		{"busy again", 100, 40, false},
 		{"quiet again", 101, 40, true},
@@ -22,5 +22,19 @@ func TestTrimsWhenQuietAndWorthIt(t *testing.T) {
 		if got := p.due(look.allocated*mb, look.live*mb); got != look.due {
 			t.Errorf("%s: due is %v", look.why, got)
 		}
+	}
+}
+
+func TestDozesSlowlyAndWakesAtOnce(t *testing.T) {
+	var d dozer
+	var allocated uint64
+	for look := 1; look <= 10; look++ {
+		allocated += wakeBytes / 2
+		if d.look(allocated); d.dozing() != (look >= 8) {
+			t.Errorf("after %d quiet looks, dozing is %v", look, d.dozing())
+		}
+	}
+	if d.look(allocated + 2*wakeBytes); d.dozing() {
+		t.Error("it dozes through work")
 	}
 }
