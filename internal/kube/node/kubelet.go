@@ -31,6 +31,9 @@ func kubeletConfig(n *plan.Node) *kubeletv1beta1.KubeletConfiguration {
 		VolumePluginDir:          layout.FlexVolumes,
 		SerializeImagePulls:      new(false),
 		MaxParallelImagePulls:    new(int32(4)),
+		// A pod takes several requests, and the default of 50 a second would hold many back.
+		KubeAPIQPS:   new(int32(200)),
+		KubeAPIBurst: 400,
 
 		// This version's defaults refuse anonymous requests and ask the API
 		// server to authorize the rest.
@@ -120,6 +123,7 @@ func newKubelet(ctx context.Context, n *plan.Node) (run func(context.Context) er
 		allowResize(deps)
 	}
 	offerDevices(deps, n.Config.CDI.Devices)
+	awaitMountsClosely(deps, s.RootDirectory)
 	watchPodsPromptly(ctx, s, deps)
 	gates.AddMetrics()
 	return func(ctx context.Context) error { return app.Run(ctx, s, deps, gates) }, nil
