@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -12,6 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 
 	"kelp/bench/kube"
 	"kelp/test/images"
@@ -105,11 +106,14 @@ func (l *lab) runPods(ctx context.Context, s *site, count int) (time.Duration, e
 	ctx, cancel := context.WithTimeout(ctx, kube.Patience)
 	defer cancel()
 	batch := fmt.Sprint(time.Now().UnixNano())
-	changes, err := s.pods().Watch(ctx, metav1.ListOptions{LabelSelector: "batch=" + batch, ResourceVersion: "0"})
-	if err != nil {
-		return 0, err
-	}
+	// An informer, since the server drops a watch that falls behind.
+	source := cache.NewFilteredListWatchFromClient(s.api.RESTClient(), "pods", metav1.NamespaceDefault, func(o *metav1.ListOptions) { o.LabelSelector = "batch=" + batch })
+	_, informer, changes, _ := watchtools.NewIndexerInformerWatcher(source, &corev1.Pod{})
 	defer changes.Stop()
+	defer context.AfterFunc(ctx, changes.Stop)()
+	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
+		return 0, fmt.Errorf("watch the pods: %w", context.Cause(ctx))
+	}
 	began := time.Now()
 	if err := concurrently(count, func(int) error {
 		return create(ctx, s.pods(), l.pod(metav1.ObjectMeta{GenerateName: "timed-", Labels: map[string]string{"batch": batch}}))
@@ -131,7 +135,7 @@ func (l *lab) runPods(ctx context.Context, s *site, count int) (time.Duration, e
 			return time.Since(began), nil
 		}
 	}
-	return 0, errors.Join(fmt.Errorf("the watch ended with %d of %d pods Ready", len(ready), count), context.Cause(ctx))
+	return 0, fmt.Errorf("%d of %d pods are Ready: %w", len(ready), count, context.Cause(ctx))
 }
 
 // measureObjects fills the clusters with ConfigMaps of 1 kB, once.
