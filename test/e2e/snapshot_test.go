@@ -108,9 +108,9 @@ func TestSnapshot(t *testing.T) {
 		s.equals("find .local -type f -size +0; kubectl config get-contexts -o name", "")
 	})
 
-	t.Run("a single ID", func(t *testing.T) {
-		s := heir(t, testhost.UserOptions{SubIDs: testhost.NoSubIDs})
-		s.prints(restore, "files are yours")
+	t.Run("a single ID and another name", func(t *testing.T) {
+		s := heir(t, testhost.UserOptions{SubIDs: testhost.NoSubIDs}).with("KELP_CLUSTER=copy")
+		s.prints(restore, "files are yours", "keeps the name kelp", "kelp-copy")
 		s.equals(objects, uids)
 		s.eventually("kubectl exec plain"+read, "sesamesesame\n999:33 600")
 	})
