@@ -8,7 +8,7 @@ CONTAINERD := $(call module_version,github.com/containerd/containerd/v2)
 ETCD := $(call module_version,go.etcd.io/etcd/server/v3)
 RUNC := $(call module_version,github.com/opencontainers/runc)
 GVISOR := $(shell awk '$$1 == "gvisor.dev/gvisor" { print $$2; exit }' gvisor/go.mod)
-VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+VERSION ?= $(shell git describe --tags --always --abbrev=10 --dirty 2>/dev/null || echo unknown)
 
 # Without these, Kubernetes calls itself v0.0.0.
 kube_version = gitVersion=$(KUBERNETES) gitMajor=1 gitMinor=$(word 2,$(subst ., ,$(KUBERNETES))) gitTreeState=clean gitCommit=

@@ -7,7 +7,7 @@ SIZE_BUDGET := 100
 SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
 
 TO = $(DESTDIR)$(PREFIX)
-# Below PREFIX. The man pages and the completions are in build/share.
+# Below PREFIX. Nothing goes to share/kelp, which in ~/.local is kelp's state.
 INSTALLED := bin/kelp share/doc/kelp share/man/man1/kelp.1 share/man/man1/kelp-*.1 \
 	share/bash-completion/completions/kelp share/zsh/site-functions/_kelp share/fish/vendor_completions.d/kelp.fish
 
@@ -15,7 +15,7 @@ INSTALLED := bin/kelp share/doc/kelp share/man/man1/kelp.1 share/man/man1/kelp-*
 
 install: $(KELP) $(BUILD)/sbom.cdx.json build/share
 	@rm -rf '$(TO)/share/doc/kelp'
-	@cd build/share && find . -type f -exec install -D -m 644 {} '$(abspath $(TO))/share/{}' ';'
+	@for file in $$(cd build && find share -type f); do install -D -m 644 build/$$file '$(TO)'/$$file || exit; done
 	@install -D -m 644 -t '$(TO)/share/doc/kelp' README.md LICENSE $(BUILD)/sbom.cdx.json
 	@find docs examples -type f -exec install -D -m 644 {} '$(TO)/share/doc/kelp/{}' ';'
 	@install -D -m 644 -t '$(TO)/share/doc/kelp/licenses' $(PAYLOAD)/licenses/*
@@ -37,9 +37,9 @@ dist:
 	for arch in $(ARCHES); do $(MAKE) package ARCH=$$arch || exit; done
 	cd dist && LC_ALL=C sha256sum -- $$(LC_ALL=C ls) >SHA256SUMS
 
-package: test-size
+package:
 	rm -rf $(BUILD)/root
-	$(MAKE) install DESTDIR=$(BUILD)/root PREFIX=/usr
+	$(MAKE) test-size install DESTDIR=$(BUILD)/root PREFIX=/usr
 	SOURCE_DATE_EPOCH=$(SOURCE_DATE_EPOCH) tools/package.sh $(BUILD)/root '$(VERSION)' $(ARCH) dist
 
 test: test-size
