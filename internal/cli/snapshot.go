@@ -50,7 +50,7 @@ volumes are read, so that the copy is of one moment.`,
 }
 
 func (a *app) snapshotRestore() *cobra.Command {
-	up := a.up()
+	var f upFlags
 	cmd := &cobra.Command{
 		Use:   "restore FILE",
 		Short: "Make a cluster from a snapshot, and start it",
@@ -62,15 +62,6 @@ addresses, are not taken from the snapshot; give them with the flags.`,
 		Example: "  kelp snapshot restore backup.kelp\n  kelp snapshot restore --name copy --config kelp.yaml backup.kelp",
 		Args:    oneFile,
 	}
-	cmd.RunE = a.onCluster(func(ctx context.Context, c state.Cluster, args []string) error {
-		if err := cluster.RestoreSnapshot(ctx, c, args[0], a.progress); err != nil {
-			return err
-		}
-		if err := up.RunE(cmd, nil); err != nil {
-			return fmt.Errorf("%w\nThe snapshot is restored; %s starts the cluster", err, cluster.Command(c, "up"))
-		}
-		return nil
-	})
-	cmd.Flags().AddFlagSet(up.Flags())
+	a.starts(cmd, &f, func(args []string) { f.snapshot = args[0] })
 	return cmd
 }

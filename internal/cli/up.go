@@ -29,6 +29,8 @@ type upFlags struct {
 	nodes                              int
 	joining                            *cluster.Joining
 	bootstrap                          *cluster.Bootstrap
+	// snapshot is the file to make the cluster from.
+	snapshot string
 }
 
 func (a *app) up() *cobra.Command {
@@ -45,15 +47,22 @@ flag its own.`,
   kelp up --name dev --mount ~/src:/src:ro --config kelp.yaml`,
 		Args: cobra.NoArgs,
 	}
-	cmd.RunE = a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
+	a.starts(cmd, &f, func([]string) {})
+	return cmd
+}
+
+// starts makes cmd start a cluster with all the flags of up, once prepare has
+// seen its arguments.
+func (a *app) starts(cmd *cobra.Command, f *upFlags, prepare func(args []string)) {
+	cmd.RunE = a.onCluster(func(ctx context.Context, c state.Cluster, args []string) error {
 		if cmd.Flags().Changed("nodes") && (f.nodes < 1 || f.nodes > config.MaxNodes) {
 			return usagef("--nodes: %d is not from 1 to %d", f.nodes, config.MaxNodes)
 		}
-		return a.runUp(ctx, c, f)
+		prepare(args)
+		return a.runUp(ctx, c, *f)
 	})
 	f.register(cmd)
 	cmd.Flags().IntVar(&f.nodes, "nodes", 0, "run this many nodes on this host (default 1)")
-	return cmd
 }
 
 // register adds the flags that up and join share.
@@ -81,6 +90,11 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 	if err != nil {
 		return err
 	}
+	if f.snapshot != "" {
+		if err := cluster.RestoreSnapshot(ctx, c, f.snapshot, options.Settings, a.progress); err != nil {
+			return err
+		}
+	}
 	starting := ctx
 	if f.timeout > 0 {
 		var cancel context.CancelFunc
@@ -88,7 +102,9 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 		defer cancel()
 	}
 	started, err := cluster.Up(starting, c, options, a.progress)
-	if err != nil {
+	if err != nil && f.snapshot != "" {
+		return fmt.Errorf("%w\nThe snapshot is restored; %s starts the cluster", err, cluster.Command(c, "up"))
+	} else if err != nil {
 		return err
 	}
 	up := fmt.Sprintf("%s is up in %.1fs: Kubernetes %s", title(c), time.Since(began).Seconds(), version.Kubernetes)

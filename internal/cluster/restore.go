@@ -28,7 +28,7 @@ const ExtractEntry = "internal-extract"
 
 // RestoreSnapshot makes a stopped cluster from a snapshot. Whatever happens, the
 // cluster is then whole or absent.
-func RestoreSnapshot(ctx context.Context, c state.Cluster, file string, p Progress) error {
+func RestoreSnapshot(ctx context.Context, c state.Cluster, file string, settings Settings, p Progress) error {
 	if host.IsRealRoot() {
 		return errors.New(host.RootRefusal.String())
 	}
@@ -60,7 +60,7 @@ func RestoreSnapshot(ctx context.Context, c state.Cluster, file string, p Progre
 	if err := host.Refusal(caps.Checks()); err != nil {
 		return refuse(fmt.Errorf("%w\nFor the whole report: kelp doctor", err))
 	}
-	record, notes, err := decideRestore(c, s, caps)
+	record, notes, err := decideRestore(c, s, settings, caps)
 	if err != nil {
 		return refuse(err)
 	}
@@ -96,13 +96,20 @@ func (c cancellable) Read(p []byte) (int, error) {
 
 // decideRestore returns the record of the restored cluster, and what the user
 // should know of it.
-func decideRestore(c state.Cluster, s *snapshot.Summary, caps host.Capabilities) (state.Record, []string, error) {
+func decideRestore(c state.Cluster, s *snapshot.Summary, settings Settings, caps host.Capabilities) (state.Record, []string, error) {
 	r := state.Record{
 		Name: c.Name, Created: time.Now().UTC().Truncate(time.Second),
-		Addresses: s.Addresses, Config: portable(s.Config), CA: s.CA,
+		Addresses: s.Addresses, CA: s.CA,
 		Node: state.NodeRecord{MachineID: s.MachineID, IDs: caps.UsableIDs(), Snapshotter: caps.Snapshotter()},
 	}
 	if err := errors.Join(checkManifest(c.Home, s.Manifest), checkRoom(s, caps)); err != nil {
+		return r, nil, err
+	}
+	var err error
+	if r.Config, err = settings.apply(c, portable(s.Config)); err == nil {
+		err = checkFixed(c, r.Addresses, r.Config.Network)
+	}
+	if err != nil {
 		return r, nil, err
 	}
 	var notes []string
@@ -122,8 +129,8 @@ func decideRestore(c state.Cluster, s *snapshot.Summary, caps host.Capabilities)
 	case s.GID.ID >= ids.GIDs.Size():
 		return r, nil, tooFewIDs("GID", s.GID, ids.GIDs, "/etc/subgid")
 	}
-	if left := config.Changed(r.Config, s.Config); len(left) > 0 {
-		notes = append(notes, fmt.Sprintf("a snapshot's settings for its host are not restored: %s; give the ones you want with --config", untrusted.Text(strings.Join(left, ", "))))
+	if left := config.Changed(r.Config, s.Config); len(left) > 0 && settings.File == nil {
+		notes = append(notes, fmt.Sprintf("a snapshot's settings for its host are not restored, and these differ from it: %s; --config sets them", untrusted.Text(strings.Join(left, ", "))))
 	}
 	if len(s.OtherNodes) > 0 {
 		notes = append(notes, fmt.Sprintf("the cluster comes back as the node %s alone, without %s and their volumes", s.Node, strings.Join(s.OtherNodes, ", ")))

@@ -41,6 +41,7 @@ func TestDecideRestore(t *testing.T) {
 		"from a single ID":  {func(s *summary) { s.SingleID = true }, 999, "single ID too", 1},
 		"objects of one ID": {func(s *summary) { s.SingleID, s.Volumes, s.Claims = true, false, 2 }, 999, "claims (2) are empty", 1000},
 		"other nodes":       {func(s *summary) { s.OtherNodes = []string{"b", "c"} }, 999, "without b, c", 1000},
+		"host's settings":   {func(s *summary) { s.Config.Images.HostCredentials = true }, 999, "images.hostCredentials", 1000},
 		"no room":           {func(s *summary) { s.Bytes = 2 << 30 }, 999, "needs 2048 MiB", 0},
 		"newer Kubernetes":  {func(s *summary) { s.Kubernetes = "v1.999.0" }, 999, "upgrade kelp", 0},
 		"node's name":       {func(s *summary) { s.Node = "../x" }, 999, "not valid", 0},
@@ -49,7 +50,7 @@ func TestDecideRestore(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := &summary{Manifest: snapshot.Manifest{Node: "kelp", Addresses: addresses, Volumes: true}}
 			c.change(s)
-			r, notes, err := decideRestore(state.Cluster{Name: "kelp"}, s, grant(c.subIDs))
+			r, notes, err := decideRestore(state.Cluster{Name: "kelp"}, s, Settings{}, grant(c.subIDs))
 			said, ids := strings.Join(notes, "\n"), r.Node.IDs.UIDs.Size()
 			if err != nil {
 				said, ids = err.Error(), 0

@@ -136,6 +136,23 @@ func TestVolumesComeBackAsTheyWere(t *testing.T) {
 	}
 }
 
+// The fixture is from a cluster of two nodes. It must never be made anew.
+func TestFormat1Reads(t *testing.T) {
+	file, err := os.ReadFile("testdata/format1.kelp")
+	check(t, err)
+	s, err := Verify(bytes.NewReader(file))
+	check(t, err)
+	if s.Node != "kelp" || !s.Volumes || s.Config.Nodes != 2 || s.UID.ID != 999 || !slices.Equal(s.OtherNodes, []string{"kelp-2"}) {
+		t.Errorf("summary: %+v", s)
+	}
+	restored := t.TempDir()
+	check(t, Extract(bytes.NewReader(file), restored, false))
+	note, err := os.ReadFile(filepath.Join(restored, "lib/kelp/volumes/pvc-d607e2da-3bc5-4a1b-aa28-798f2221b66b/note"))
+	if string(note) != "remembered\n" {
+		t.Errorf("the volume has %q: %v", note, err)
+	}
+}
+
 func TestShiftedOwnersAreSavedAsThePodSeesThem(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("it takes root to give files away")

@@ -3,6 +3,7 @@ package state
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"reflect"
 	"strings"
@@ -17,9 +18,15 @@ func withRecord(t *testing.T, text string) Cluster {
 	return c
 }
 
-// Users have such records on disk. The fixture must never be edited.
-func TestFormat1OpensWhole(t *testing.T) {
-	stored, err := os.ReadFile("testdata/format1.json")
+// Users have such records on disk. The fixtures must never be edited.
+func TestEachFormatOpensWhole(t *testing.T) {
+	for format := 1; format <= Format; format++ {
+		opensWhole(t, fmt.Sprintf("testdata/format%d.json", format))
+	}
+}
+
+func opensWhole(t *testing.T, fixture string) {
+	stored, err := os.ReadFile(fixture)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -34,7 +41,7 @@ func TestFormat1OpensWhole(t *testing.T) {
 	saved, _ := os.ReadFile(c.recordFile())
 	var before, after any
 	if err := errors.Join(json.Unmarshal(stored, &before), json.Unmarshal(saved, &after)); err != nil || !reflect.DeepEqual(before, after) {
-		t.Errorf("saved as %s (%v)", saved, err)
+		t.Errorf("%s is saved as %s (%v)", fixture, saved, err)
 	}
 }
 

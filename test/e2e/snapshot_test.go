@@ -87,6 +87,7 @@ func TestSnapshot(t *testing.T) {
 		for file, cause := range map[string]string{"cut": "truncated", "flipped": "", "escaping": "may lead out", "ca.crt": "not a kelp snapshot", "bin": "not a regular file"} {
 			s.fails("kelp snapshot restore "+file, "cannot restore "+file, cause)
 		}
+		s.fails("kelp snapshot restore --config missing.yaml full.kelp", "missing.yaml")
 		s.run("test ! -e .local -a ! -e .kube")
 		s.fails("kelp snapshot restore full.kelp", "UID 65534", "/etc/subuid")
 		s.equals("find .local -type f", "")
@@ -94,8 +95,9 @@ func TestSnapshot(t *testing.T) {
 
 	t.Run("another user", func(t *testing.T) {
 		s := heir(t, ordinary)
-		s.prints(restore, "not restored:", "mounts", "without second")
+		s.prints(restore, "without second")
 		s.equals(objects, uids)
+		s.equals("kelp status -o json | jq .mounts", "null")
 		s.equals("kubectl get nodes -o name", "node/kelp")
 		for _, pod := range []string{"plain", "mapped"} {
 			s.eventually("kubectl exec "+pod+read, "sesamesesame\n999:33 600")
