@@ -1,0 +1,168 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"kelp/test/images"
+	"kelp/test/testhost"
+)
+
+// slurmConf has Slurm run as the user, so that it cannot touch the machine's
+// cgroups. linuxproc sends a job's signals to every one of its processes.
+const slurmConf = `ClusterName=test
+SlurmctldHost=%[1]s(%[2]s)
+SlurmUser=ann
+SlurmdUser=ann
+AuthType=auth/none
+CredType=cred/none
+MpiDefault=none
+ProctrackType=proctrack/%[4]s
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SchedulerParameters=batch_sched_delay=0
+SlurmdParameters=config_overrides
+SlurmdTimeout=0
+MessageTimeout=100
+MailProg=/bin/true
+PluginDir=%[3]s
+StateSaveLocation=/tmp/slurm
+SlurmdSpoolDir=/tmp/slurm
+SlurmctldPidFile=/tmp/slurm/slurmctld.pid
+SlurmdPidFile=/tmp/slurm/slurmd.pid
+SlurmdLogFile=/tmp/slurm/slurmd.log
+PartitionName=all Nodes=ALL Default=YES
+`
+
+var slurmDaemon = regexp.MustCompile(`slurm(d|ctld|scriptd)`)
+
+// site is hosts with one user, one home and Debian's Slurm.
+type site []terminal
+
+func newSite(t *testing.T, size int, proctrack string) site {
+	t.Helper()
+	root, err := os.MkdirTemp(lan.Dir(), "slurm-")
+	check(t, err)
+	// Unpacked, since installing them would start their services on the machine.
+	for name := range strings.FieldsSeq("slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 libnuma1") {
+		dir, err := images.Unpacked(t.Context(), name)
+		check(t, err)
+		check(t, exec.Command("cp", "-r", dir+"/usr", root).Run())
+	}
+	check(t, exec.Command("chmod", "-R", "a+rX", root).Run())
+	plugins, _ := filepath.Glob(root + "/usr/lib/*/slurm-wlm")
+	if len(plugins) != 1 {
+		t.Fatalf("want one folder of Slurm's plugins, got %q", plugins)
+	}
+
+	first := newUser(t, newHost(t), "ann", ordinary)
+	first = first.with("SLURM_CONF="+root+"/slurm.conf", "LD_LIBRARY_PATH="+plugins[0]+":"+filepath.Dir(plugins[0]),
+		fmt.Sprintf("PATH=%s:%s/usr/bin:%[2]s/usr/sbin:/usr/bin:/bin", first.Path("bin"), root))
+	hosts := site{first}
+	for range size - 1 {
+		user, err := newHost(t).Admit(first.User)
+		check(t, err)
+		hosts = append(hosts, terminal{user, t})
+	}
+	conf := fmt.Sprintf(slurmConf, first.Host.Name, first.Host.IPv4, plugins[0], proctrack)
+	for _, s := range hosts {
+		conf += fmt.Sprintf("NodeName=%s NodeAddr=%s\n", s.Host.Name, s.Host.DNSName())
+		s.run("mkdir /tmp/slurm")
+	}
+	check(t, os.WriteFile(root+"/slurm.conf", []byte(conf), 0o644))
+	check(t, os.WriteFile(root+"/cgroup.conf", []byte("CgroupPlugin=cgroup/v1\n"), 0o644))
+	daemons := []job{first.start("exec slurmctld-wlm -D")}
+	for _, s := range hosts {
+		daemons = append(daemons, s.start(`exec slurmd-wlm -D -d "$(command -v slurmstepd-wlm)"`))
+	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			for _, daemon := range daemons {
+				t.Log(daemon.output())
+			}
+			t.Log(first.try("tail -n 100 slurm-*.out").stdout)
+		}
+	})
+	first.eventually("sinfo --noheader --format '%D %t'", fmt.Sprintf("%d idle", size))
+	return hosts
+}
+
+// submit returns a terminal that has the job's ID as $JOB.
+func (hosts site) submit(s terminal, args string) terminal {
+	s.t.Helper()
+	return s.with("JOB=" + s.run(fmt.Sprintf("sbatch --parsable --nodes %d slurm/kelp.sbatch %s", len(hosts), args)))
+}
+
+// awaitClean waits for the job's end, and checks that it has left only its output.
+func (hosts site) awaitClean(s terminal, state string) {
+	s.t.Helper()
+	s.eventually("squeue --noheader --jobs $JOB --states COMPLETED,FAILED,CANCELLED,TIMEOUT | grep -vw CG")
+	s.prints("scontrol show job $JOB", "JobState="+state)
+	for _, host := range hosts {
+		host = host.in(s.t)
+		waitFor(s.t, func() error {
+			left := slices.DeleteFunc(host.processes(), func(p testhost.Process) bool {
+				return slurmDaemon.MatchString(p.Args[0])
+			})
+			if len(left) > 0 {
+				return fmt.Errorf("processes are left on %s: %v", host.Host.Name, left)
+			}
+			return nil
+		})
+		host.equals("ls -A /tmp", "slurm")
+	}
+	s.equals("ls -A | grep -v '^slurm-.*out$' | xargs", "bin busybox.tar slurm")
+	s.equals(`grep -c 'kelp1\.' slurm-$JOB.out || true`, "0")
+}
+
+func TestExampleSlurm(t *testing.T) {
+	skipUnlessExamples(t, "test-slurm")
+	hosts := newSite(t, 3, "linuxproc")
+	s := hosts[0]
+	s.copyExample("slurm")
+	archive, err := images.Toolbox.Archive(t.Context(), images.DockerArchive, "docker.io/library/busybox:1.37")
+	check(t, err)
+	check(t, s.CopyFile(archive, "busybox.tar"))
+	s.run(`sed 's/echo "rank.*"/exec sleep 86399/' slurm/job.yaml >slurm/endless.yaml`)
+
+	s.step("a Job runs on every node", func(s terminal) {
+		s = hosts.submit(s, "slurm/job.yaml busybox.tar")
+		hosts.awaitClean(s, "COMPLETED")
+		for i, host := range hosts {
+			s.prints("cat slurm-$JOB.out", fmt.Sprintf("rank %d on ", i), " on "+host.Host.Name+"\n")
+		}
+	})
+	s.step("a node cannot join", func(s terminal) {
+		s = s.with("KELP_SCRATCH=/tmp/slurm/scratch")
+		for _, host := range hosts[:2] {
+			host.in(s.t).run("mkdir /tmp/slurm/scratch")
+		}
+		s = hosts.submit(s, "slurm/job.yaml busybox.tar")
+		hosts.awaitClean(s, "FAILED")
+		s.prints("cat slurm-$JOB.out", hosts[2].Host.Name+" could not join")
+		for _, host := range hosts[:2] {
+			host.in(s.t).run("rmdir /tmp/slurm/scratch")
+		}
+	})
+	for name, c := range map[string]struct{ stop, state string }{
+		"scancel":                     {"scancel $JOB", "CANCELLED"},
+		"SIGTERM to the script alone": {"scancel --batch --signal TERM $JOB", "FAILED"},
+	} {
+		s.step(name, func(s terminal) {
+			s = hosts.submit(s, "slurm/endless.yaml busybox.tar")
+			for _, host := range hosts {
+				host.in(s.t).eventually("pgrep -xf 'sleep 86399'")
+			}
+			s.run(c.stop)
+			hosts.awaitClean(s, c.state)
+		})
+	}
+}
