@@ -24,7 +24,7 @@ func TestExpiredCertificates(t *testing.T) {
 		u.run(upCommand)
 		u.connect()
 		pod := idlePod("after-years")
-		await(t, "a pod to be accepted", func() error { return u.addPod(pod) })
+		u.createPod(pod)
 		await(t, "a pod to run", func() error { return u.runs(pod.Name) })
 		// These go through the kubelet's certificates, and the encryption key.
 		if got := u.run("kelp kubectl exec after-years -- echo alive; kelp kubectl get secret door -o jsonpath={.data.word} | base64 -d"); got != "alive\nsesame" {

@@ -36,7 +36,7 @@ func (u *user) usage() map[string]usage {
 }
 
 func TestPodsComeAndGo(t *testing.T) {
-	const batch = 25
+	const batch = 10
 	u := newUser(t, "erin")
 	u.create("")
 	comeAndGo := func(first, count int) {
@@ -44,7 +44,7 @@ func TestPodsComeAndGo(t *testing.T) {
 			pod := idlePod(fmt.Sprint("pod-", i))
 			pod.Spec.RestartPolicy, pod.Spec.Containers[0].Command = corev1.RestartPolicyNever, []string{"true"}
 			pod.Spec.HostUsers = new(i%batch != 0)
-			check(t, u.addPod(pod))
+			u.createPod(pod)
 		}
 		await(t, "the pods to succeed", func() error {
 			left, err := u.api.pods.List(t.Context(), metav1.ListOptions{FieldSelector: "status.phase!=Succeeded", Limit: 1})
@@ -53,7 +53,9 @@ func TestPodsComeAndGo(t *testing.T) {
 			}
 			return err
 		})
-		check(t, u.api.pods.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
+		await(t, "the pods to be deleted", func() error {
+			return u.api.pods.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{})
+		})
 		await(t, "the pods to go", func() error { return u.hasOnly() })
 	}
 	empty := u.footprint()
@@ -64,6 +66,9 @@ func TestPodsComeAndGo(t *testing.T) {
 
 	for done := 0; done < *podCount; done += batch {
 		comeAndGo(1+done, min(batch, *podCount-done))
+		if (done+batch)%100 == 0 {
+			t.Logf("after %d pods: %v", done+batch, u.usage())
+		}
 	}
 	u.awaitFootprint(empty)
 	u.awaitFreeBlocks()

@@ -200,7 +200,7 @@ func (g *game) podName() string { return fmt.Sprint("round-", g.round) }
 func (g *game) running() {
 	pod := idlePod(g.podName())
 	pod.Spec.HostUsers = new(false)
-	await(g.t, "a pod to be accepted", func() error { return g.ann.addPod(pod) })
+	g.ann.createPod(pod)
 	time.Sleep(time.Duration(g.random.Float64() * float64(1500*time.Millisecond)))
 	g.strike(g.ann, 0.08, "as a pod starts")
 	g.healAnn()
@@ -236,7 +236,7 @@ func (g *game) imageLoad() {
 	}
 	pod := idlePod(g.podName())
 	pod.Spec.Containers[0].Image = ref
-	await(g.t, "a pod to be accepted", func() error { return g.ann.addPod(pod) })
+	g.ann.createPod(pod)
 	g.ann.runPod(pod.Name)
 }
 

@@ -4,7 +4,6 @@ package chaos
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -219,35 +218,4 @@ func (l load) String() string {
 		parts = append(parts, fmt.Sprintf("%d to %s", len(acked), l[i].name))
 	}
 	return "acknowledged writes: " + strings.Join(parts, ", ")
-}
-
-func (u *user) addPod(pod *corev1.Pod) error {
-	_, err := u.api.pods.Create(u.t.Context(), pod, metav1.CreateOptions{})
-	if apierrors.IsAlreadyExists(err) {
-		return nil
-	}
-	return err
-}
-
-func (u *user) removePod(name string) error {
-	err := u.api.pods.Delete(u.t.Context(), name, metav1.DeleteOptions{})
-	if apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
-}
-
-// hasOnly fails if there are other pods than the named ones.
-func (u *user) hasOnly(names ...string) error {
-	pods, err := u.api.pods.List(u.t.Context(), metav1.ListOptions{})
-	if err != nil {
-		return err
-	}
-	var errs []error
-	for _, pod := range pods.Items {
-		if !slices.Contains(names, pod.Name) {
-			errs = append(errs, fmt.Errorf("pod %s is still there", pod.Name))
-		}
-	}
-	return errors.Join(errs...)
 }

@@ -13,7 +13,6 @@ import (
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
@@ -161,34 +160,4 @@ func none[T any](what string, left []T) error {
 		return fmt.Errorf("%s are left: %v", what, left)
 	}
 	return nil
-}
-
-// idlePod is a pod on the first node that does nothing, and ends at once when asked to.
-func idlePod(name string) *corev1.Pod {
-	return &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: name},
-		Spec: corev1.PodSpec{
-			NodeSelector: map[string]string{corev1.LabelHostname: "kelp"},
-			Containers:   []corev1.Container{{Name: "c", Image: reg.TLS + "/toolbox:1"}},
-			// A signal that comes before the shell has set its trap is lost.
-			TerminationGracePeriodSeconds: new(int64(2)),
-		},
-	}
-}
-
-// runs fails unless the pod's container is running.
-func (u *user) runs(name string) error {
-	pod, err := u.api.pods.Get(u.t.Context(), name, metav1.GetOptions{})
-	if err == nil && (len(pod.Status.ContainerStatuses) == 0 || !pod.Status.ContainerStatuses[0].Ready) {
-		err = fmt.Errorf("pod %s is %s: %+v", name, pod.Status.Phase, pod.Status.ContainerStatuses)
-	}
-	return err
-}
-
-// runPod checks that a new pod starts, and then asks for its end.
-func (u *user) runPod(name string) {
-	u.t.Helper()
-	await(u.t, "a pod to be accepted", func() error { return u.addPod(idlePod(name)) })
-	await(u.t, "a new pod to run", func() error { return u.runs(name) })
-	await(u.t, "a pod to be deleted", func() error { return u.removePod(name) })
 }
