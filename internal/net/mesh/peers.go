@@ -60,9 +60,11 @@ type peer struct {
 	member.Member
 	session
 	// heard is the endpoint of the last session, which behind a NAT is not the
-	// one that the peer announces, and source the host's address towards it.
+	// one that the peer announces, and source the host's address towards it, as
+	// of routed.
 	heard  netip.AddrPort
 	source netip.Addr
+	routed time.Time
 	// calls counts the handshakes begun since one was found to be needed. It is 0
 	// while none is. The last began at called, and the next is due.
 	calls       int
@@ -130,7 +132,7 @@ func (ps *peers) set(members []member.Member) error {
 // tend keeps the sessions up until ctx ends.
 func (ps *peers) tend(ctx context.Context) error {
 	for {
-		next, err := ps.look(time.Now())
+		pause, err := ps.look(time.Now())
 		if err != nil {
 			return err
 		}
@@ -138,38 +140,39 @@ func (ps *peers) tend(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		case <-ps.changed:
-		case <-time.After(time.Until(next)):
+		case <-time.After(pause):
 		}
 	}
 }
 
 // look does what is due, and says when to look again.
-func (ps *peers) look(now time.Time) (next time.Time, err error) {
+func (ps *peers) look(now time.Time) (pause time.Duration, err error) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	sessions, err := readSessions(ps.device)
 	if err != nil {
-		return next, err
+		return 0, err
 	}
-	next = now.Add(tendEvery)
+	pause = tendEvery
 	var ways []way
 	inUse := map[netip.AddrPort]bool{}
 	for key, p := range ps.byKey {
 		var source netip.Addr
 		p.session = sessions[key]
-		if path := ps.wire.path(p.at); path != nil {
-			source = path.reroute().source
+		if path := ps.wire.path(p.at); path != nil && now.Sub(p.routed) >= tendEvery/2 {
+			p.routed, source = now, path.reroute().source
 			if p.calls == 0 {
 				ps.wire.probe(path, endpoint{to: p.at})
 			}
 		}
 		if to, ok := p.review(now, source); ok {
 			if err := ps.call(p, to); err != nil {
-				return next, err
+				return 0, err
 			}
 		}
-		if !p.due.IsZero() && p.due.Before(next) {
-			next = p.due
+		if !p.due.IsZero() {
+			// Many silent peers must not keep this busy.
+			pause = min(pause, max(p.due.Sub(now), firstPause))
 		}
 		inUse[p.at], inUse[p.Endpoint] = true, true
 		ways = append(ways, way{rangesOf(ps.Spec, p.Index), p.at})
@@ -178,7 +181,7 @@ func (ps *peers) look(now time.Time) (next time.Time, err error) {
 	ps.ways.Store(&ways)
 	ps.follow()
 	ps.save()
-	return next, nil
+	return pause, nil
 }
 
 // review takes note of the session, and of the host's address towards the peer.
