@@ -56,7 +56,7 @@ var suites = []suite{
 	{name: "kubelet", program: e2eNode, nodes: 1, procs: 8, blocks: 32, wants: func(t test) bool {
 		return nodeConformance(t) && strings.Contains(t.File, "/e2e_node/")
 	}},
-	{name: "cri", program: critest, nodes: 1, procs: 2, blocks: 32, wants: func(t test) bool { return !t.has("benchmark") }},
+	{name: "cri", program: critest, nodes: 1, procs: 4, blocks: 32, wants: func(t test) bool { return !t.has("benchmark") }},
 	{name: sliceSuite, program: e2e, nodes: 2, procs: 4, wants: func(t test) bool {
 		return slices.Contains(strings.Split(sliceNames, "\n"), t.Name)
 	}},

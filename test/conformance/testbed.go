@@ -50,7 +50,7 @@ func newTestbed(ctx context.Context, o options) (*testbed, error) {
 	if b.user, err = h.AddUser("ann", grant); err != nil {
 		return b, err
 	}
-	if err := b.furnish(); err != nil {
+	if err := b.furnish(ctx); err != nil {
 		return b, err
 	}
 	up := []string{"up", "--config", "kelp.yaml", "--timeout", "10m"}
@@ -64,23 +64,52 @@ func newTestbed(ctx context.Context, o options) (*testbed, error) {
 	return b, err
 }
 
-// furnish fills the user's home. The mirrors are all that the config sets.
-func (b *testbed) furnish() error {
+// idleKubelet keeps the kubelet from removing critest's pods as orphans: it
+// removes none until it has heard from each source of pods, and this one, in
+// the node, never answers.
+const idleKubelet = `kubelet:
+  config: {staticPodURL: "http://127.0.0.1:9/"}
+  flags: {minimum-container-ttl-duration: 24h}
+`
+
+// furnish fills the user's home.
+func (b *testbed) furnish(ctx context.Context) error {
 	config := "apiVersion: kelp/v1\nimages:\n  registries:\n"
 	for _, name := range []string{"registry.k8s.io", "k8s.gcr.io", "gcr.io"} {
 		config += fmt.Sprintf("    %s: {mirrors: [\"https://%s\"], ca: ca.crt}\n", name, b.registry.TLS)
 	}
-	errs := []error{
+	var errs []error
+	if b.suite.program == critest {
+		config += idleKubelet
+		errs = append(errs, b.carry(ctx, "ipcmk"))
+	}
+	errs = append(errs,
 		b.user.Install(b.kelp, "kelp"),
 		b.user.WriteFile("bin/kubectl", "#!/bin/sh\nexec kelp kubectl \"$@\"\n", 0o755),
 		b.user.WriteFile("ca.crt", b.registry.CA, 0o644),
 		b.user.WriteFile("kelp.yaml", config, 0o644),
-	}
+	)
 	for _, name := range []string{"ginkgo", string(b.suite.program)} {
-		to := filepath.Join(work, name)
-		errs = append(errs, b.user.CopyFile(filepath.Join(b.programs, name), to), os.Chmod(b.user.Path(to), 0o755))
+		errs = append(errs, b.install(filepath.Join(b.programs, name), "."))
 	}
 	return errors.Join(errs...)
+}
+
+// install copies a program to a folder below work.
+func (b *testbed) install(program, folder string) error {
+	to := filepath.Join(work, folder, filepath.Base(program))
+	return errors.Join(b.user.CopyFile(program, to), os.Chmod(b.user.Path(to), 0o755))
+}
+
+// carry makes one of the machine's programs work in the node, which has no C library.
+func (b *testbed) carry(ctx context.Context, name string) error {
+	files, err := b.user.Run(ctx, "sh", "-ec", `command -v "$0"; ldd "$(command -v "$0")" | grep -o '/[^ ]*'`, name)
+	errs := []error{err}
+	for file := range strings.FieldsSeq(files) {
+		errs = append(errs, b.install(file, "lib"))
+	}
+	script := fmt.Sprintf("#!/bin/sh\ncd /%s/lib && exec ./ld-* --library-path . ./%s \"$@\"\n", work, name)
+	return errors.Join(append(errs, b.user.WriteFile(filepath.Join(work, name), script, 0o755))...)
 }
 
 // command prepares a program of the work folder, to run there.
