@@ -212,7 +212,8 @@ func (k *kitchen) noNewPrivs() images.Image {
 func nginx() images.Image {
 	im := images.Nginx
 	im.Layers = slices.Concat(images.Toolbox.Layers, im.Layers)
-	return im
+	// GNU's will not print a match in /proc/1/cmdline.
+	return with(im, images.File{Path: "/usr/bin/grep", Link: "/bin/busybox"})
 }
 
 func httpd() images.Image {
@@ -235,12 +236,26 @@ DocumentRoot /var/www
 `})
 }
 
+// criBusybox has the shell of Debian's dynamic busybox, since a test expects its
+// words for a masked /bin/ls, and the pgrep and ipcs that this busybox lacks.
+func (k *kitchen) criBusybox() images.Image {
+	dynamic, err := images.Unpacked(k.ctx, "busybox")
+	k.err = errors.Join(k.err, err)
+	im := images.Toolbox
+	im.Layers = append(slices.Clone(im.Layers), images.Layer{
+		Packages: []string{"busybox", "procps", "util-linux"}, Except: []string{"*perl*", "dpkg", "init-system-helpers", "usrmerge"},
+	})
+	im.Config.Cmd = []string{"sh"}
+	// The top of procps needs a terminal.
+	return with(im, k.copy(filepath.Join(dynamic, "bin/busybox"), "/bin/ls", 0o755), images.File{Path: "/usr/bin/top", Link: "/bin/busybox"})
+}
+
 // criImages are the images that critest names in its source.
 func (k *kitchen) criImages() []images.Image {
 	const own, shared = "k8s-staging-cri-tools/", "e2e-test-images/"
 	all := []images.Image{
 		named(k.pause(), "pause:3.9"),
-		named(k.busybox(), shared+"busybox:1.29-2"),
+		named(k.criBusybox(), shared+"busybox:1.29-2"),
 		named(httpd(), shared+"httpd:2.4.39-4"),
 		named(nginx(), shared+"nginx:1.14-2"),
 		named(k.noNewPrivs(), shared+"nonewprivs:1.3"),

@@ -66,10 +66,10 @@ func newTestbed(ctx context.Context, o options) (*testbed, error) {
 
 // idleKubelet keeps the kubelet from removing critest's pods as orphans: it
 // removes none until it has heard from each source of pods, and this one, in
-// the node, never answers.
+// the node, never answers. The flags keep the containers that have exited.
 const idleKubelet = `kubelet:
   config: {staticPodURL: "http://127.0.0.1:9/"}
-  flags: {minimum-container-ttl-duration: 24h}
+  flags: {minimum-container-ttl-duration: 24h, maximum-dead-containers-per-container: "1000"}
 `
 
 // furnish fills the user's home.
