@@ -123,13 +123,13 @@ func (k *kitchen) kubernetesImages(refs []string, few bool) []images.Image {
 	return all
 }
 
-// busybox has bash as its shell: that of Debian's busybox, which is older than
-// upstream's, drops variables with names such as data-1.
+// busybox has bash as the sh on its PATH, since the shell of Debian's older busybox
+// drops variables with names such as data-1. Other tests expect the words of /bin/sh.
 func (k *kitchen) busybox() images.Image {
 	bash, err := images.Unpacked(k.ctx, "bash-static")
 	k.err = errors.Join(k.err, err)
-	im := with(images.Toolbox, k.copy(filepath.Join(bash, "bin/bash-static"), "/bin/sh", 0o755),
-		images.File{Path: "/usr/bin/"}, images.File{Path: "/usr/sbin/"}, images.File{Path: "/home/"})
+	im := with(images.Toolbox, k.copy(filepath.Join(bash, "bin/bash-static"), "/usr/bin/sh", 0o755),
+		images.File{Path: "/usr/sbin/"}, images.File{Path: "/home/"})
 	im.Config.Cmd = []string{"sh"}
 	return im
 }
