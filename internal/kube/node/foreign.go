@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"os"
 	"strings"
 	"time"
 
@@ -21,6 +22,7 @@ import (
 	"kelp/internal/kube/client"
 	"kelp/internal/kube/enrol"
 	"kelp/internal/kube/upstream"
+	"kelp/internal/layout"
 	"kelp/internal/net/cni"
 	"kelp/internal/net/flannel"
 	"kelp/internal/net/policy"
@@ -30,13 +32,17 @@ import (
 )
 
 // foreignDNSPatience is short, since the cluster's DNS is not this node's to mend.
-const foreignDNSPatience = 20 * time.Second
+const foreignDNSPatience = 30 * time.Second
+
+// registeredFile exists once the Node has, until the node stops.
+const registeredFile = layout.Run + "/registered"
 
 // runForeign is Run in a cluster that is not kelp's. That cluster brings DNS and
 // storage, and every part here acts as the kubelet.
 func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	began, startup := time.Now(), client.Startup{Pipe: supervisor, Patience: foreignDNSPatience}
-	n = withForeignSettings(n)
+	_, err := os.Stat(registeredFile)
+	n = withForeignSettings(n, err == nil)
 	if err := flannel.ClaimAddress(n.Foreign.Address); err != nil {
 		return err
 	}
@@ -88,6 +94,9 @@ func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error
 		if err := startup.Await(running, "Flannel's network", network.Check); err != nil {
 			return err
 		}
+		if err := os.WriteFile(registeredFile, nil, 0o600); err != nil {
+			return err
+		}
 		if err := startup.Await(running, "the node to be ready", func(ctx context.Context) error { return checkNode(ctx, api, n.Name, began) }); err != nil {
 			return err
 		}
@@ -107,7 +116,7 @@ func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error
 }
 
 // withForeignSettings lays the cluster's settings between kelp's and the user's.
-func withForeignSettings(original *plan.Node) *plan.Node {
+func withForeignSettings(original *plan.Node, registered bool) *plan.Node {
 	n, f := *original, original.Foreign
 	under := func(user, defaults map[string]any) map[string]any {
 		maps.Copy(defaults, user)
@@ -118,6 +127,9 @@ func withForeignSettings(original *plan.Node) *plan.Node {
 		"clusterDNS": f.DNS, "clusterDomain": f.Domain, "rotateCertificates": true,
 		// As with kubeadm, it signs its own unless serverTLSBootstrap is set.
 		"tlsCertFile": nil, "tlsPrivateKeyFile": nil,
+		// kube-proxy ends this process when the Node is deleted. A new Node would
+		// undo that, and get another slice than the running pods have.
+		"registerNode": !registered,
 	})
 	kubelet.Flags = kubelet.Flags.With(config.Flags{
 		"node-ip":     f.Address.String(),

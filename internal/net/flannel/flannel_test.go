@@ -2,11 +2,13 @@ package flannel
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"os/exec"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -101,5 +103,46 @@ func TestTheKernelFollowsThePeers(t *testing.T) {
 		if slices.Sort(want); err != nil || !slices.Equal(got, want) {
 			t.Fatalf("got %q, %v\nwant %q", got, err, want)
 		}
+	}
+}
+
+func TestVXLANLeadsOnlyFromOtherPodsToThisNodesPods(t *testing.T) {
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	self, node := peer(1), cnitest.Node.Addrs[0]
+	f := &foreign.Node{Address: self.Host, Cluster: foreign.Cluster{Pods: netip.MustParsePrefix("10.8.0.0/16"), VNI: 1, VXLANPort: DefaultPort, MTU: 1500}}
+	must(addDevice(f))
+	must(setPeers(self, []Peer{peer(2)}))
+	must(guard(t.Context(), f, self.Slice))
+	must(cnitest.Outside.IP(
+		fmt.Sprintf("link add vx up type vxlan id 1 dstport %d remote %s", DefaultPort, node),
+		"address add 10.8.2.5 dev vx", "address add 10.8.1.5 dev vx", "address add 198.51.100.1 dev vx",
+		"neighbour add 10.8.1.0 lladdr 02:00:00:00:00:01 dev vx",
+		"route add 10.8.1.0 dev vx",
+		fmt.Sprintf("route add %s via 10.8.1.0", cnitest.Plan.Addresses.IPv4.DNS()),
+	))
+	server, err := net.ListenPacket("udp4", ":7000")
+	must(err)
+	defer server.Close()
+
+	// Only the last is allowed, so it must be the first to arrive.
+	for _, way := range [][2]string{
+		{"10.8.2.5", cnitest.Plan.Addresses.IPv4.DNS().String()}, {"198.51.100.1", "10.8.1.0"}, {"10.8.1.5", "10.8.1.0"}, {"10.8.2.5", "10.8.1.0"},
+	} {
+		conn, err := cnitest.Outside.Dial(&net.Dialer{LocalAddr: &net.UDPAddr{IP: net.ParseIP(way[0])}}, "udp", netip.MustParseAddr(way[1]), 7000)
+		must(err)
+		_, err = fmt.Fprint(conn, way)
+		must(err)
+		conn.Close()
+	}
+	must(server.SetDeadline(time.Now().Add(cnitest.Patience)))
+	first := make([]byte, 100)
+	n, _, err := server.ReadFrom(first)
+	if must(err); string(first[:n]) != "[10.8.2.5 10.8.1.0]" {
+		t.Errorf("%s got through", first[:n])
 	}
 }
