@@ -43,6 +43,8 @@ func choose(ctx context.Context, n *plan.Node, names []string) ([]target, error)
 	known := map[string]netip.Addr{n.Name: n.IP()}
 	others := slices.ContainsFunc(names, func(name string) bool { return name != n.Name })
 	switch {
+	case n.Foreign != nil && others:
+		return nil, errors.New("in a cluster that is not kelp's, only this node's images are in reach")
 	case n.Worker && others:
 		return nil, fmt.Errorf("%s is a worker, and has no right to other nodes' images; run this on a control-plane node", n.Name)
 	case !n.Worker && n.Member != nil && (others || len(names) == 0):

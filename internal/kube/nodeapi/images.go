@@ -45,7 +45,7 @@ func LoadImages(ctx context.Context, n *plan.Node, names []string, archive io.Re
 	if err != nil {
 		return report.Load{}, err
 	}
-	all := report.Load{Nodes: make([]report.Node, len(nodes)), Alone: n.Worker && len(names) == 0}
+	all := report.Load{Nodes: make([]report.Node, len(nodes)), Alone: n.Worker && n.Foreign == nil && len(names) == 0}
 	var readers []fanout.Reader
 	for i, node := range nodes {
 		readers = append(readers, func(ctx context.Context, archive io.Reader) {
