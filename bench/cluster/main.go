@@ -39,7 +39,7 @@ func run() (err error) {
 	flag.StringVar(&o.kelp, "kelp", "bin/kelp", "the kelp `program`")
 	flag.StringVar(&o.payload, "payload", "build/payload", "the `folder` with kelp's runc and pause, which the stock stack uses too")
 	flag.IntVar(&o.starts, "starts", 3, "starts of each kind")
-	flag.IntVar(&o.singles, "singles", 40, "pods to start one by one")
+	flag.IntVar(&o.singles, "singles", 30, "pods to start one by one")
 	flag.IntVar(&o.bursts, "bursts", 1, "times to start 10 and 100 pods at once")
 	flag.DurationVar(&o.idle, "idle", 2*time.Minute, "how long the clusters idle")
 	flag.TextVar(o.only, "only", o.only, "measure the parts that match this `pattern`: starts, idle, singles, bursts, objects")
@@ -89,20 +89,20 @@ func (l *lab) measure(ctx context.Context) error {
 	for _, part := range []struct {
 		name    string
 		measure func(context.Context) error
-		// needs and leaves are about the first round's clusters running.
-		needs, leaves bool
+		// onRunning is set if it works on the first round's running clusters.
+		onRunning bool
 	}{
-		{"starts", l.measureStarts, false, false},
-		{"idle", l.measureIdle, false, true},
-		{"singles", l.measurePods, true, true},
-		{"bursts", l.measureBursts, true, true},
-		{"objects", l.measureObjects, true, true},
+		{"starts", l.measureStarts, false},
+		{"idle", l.measureIdle, false},
+		{"singles", l.measurePods, true},
+		{"bursts", l.measureBursts, true},
+		{"objects", l.measureObjects, true},
 	} {
 		if !l.only.MatchString(part.name) {
 			continue
 		}
 		fmt.Fprintf(os.Stderr, "%s: measuring %s\n", time.Since(began).Round(time.Second), part.name)
-		if part.needs && !working {
+		if part.onRunning && !working {
 			if err := l.startAll(ctx, l.rounds[0]); err != nil {
 				return err
 			}
@@ -110,7 +110,7 @@ func (l *lab) measure(ctx context.Context) error {
 		if err := part.measure(ctx); err != nil {
 			return fmt.Errorf("%s: %w", part.name, err)
 		}
-		working = part.leaves
+		working = part.name != "starts"
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
 	"time"
 
@@ -30,6 +31,10 @@ func (l *lab) measureStarts(ctx context.Context) error {
 		err := inTurn(sites, round, func(s *site) error {
 			timed := func(cluster string, figures ...figure) error {
 				took, err := l.fetchPage(ctx, s, cluster)
+				// Only this cluster is started again.
+				if err == nil && slices.Contains(figures, startNew) {
+					err = s.clearPage(ctx)
+				}
 				if err != nil {
 					return err
 				}
@@ -59,8 +64,8 @@ func (l *lab) measureStarts(ctx context.Context) error {
 }
 
 // fetchPage starts a cluster, and times it until one pod has fetched a page from
-// another by its Service's name. It leaves the cluster running, and empty.
-func (l *lab) fetchPage(ctx context.Context, s *site, cluster string) (took time.Duration, err error) {
+// another by its Service's name.
+func (l *lab) fetchPage(ctx context.Context, s *site, cluster string) (time.Duration, error) {
 	bell, err := l.registry.Host.Listen("tcp", ":0")
 	if err != nil {
 		return 0, err
@@ -70,12 +75,12 @@ func (l *lab) fetchPage(ctx context.Context, s *site, cluster string) (took time
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { bell.Close() })()
 
-	page := metav1.ObjectMeta{Name: "page", Labels: map[string]string{"app": "page"}}
+	page := metav1.ObjectMeta{Name: pageName, Labels: map[string]string{"app": pageName}}
 	service := &corev1.Service{ObjectMeta: page, Spec: corev1.ServiceSpec{Selector: page.Labels, Ports: []corev1.ServicePort{{Port: 80}}}}
 	server := l.pod(page, "sh", "-c", "trap exit TERM; echo hello >/tmp/index.html; httpd -f -h /tmp & wait")
 	// The tries overlap, since one that comes too soon may get no answer at all.
-	const fetch = `trap exit TERM; while :; do (timeout 2 wget -qO- http://page | grep -q hello && nc $0 $1 </dev/null) & sleep 0.1; done`
-	client := l.pod(metav1.ObjectMeta{Name: "fetch"}, "sh", "-c", fetch, l.registry.Host.IPv4.String(), strconv.Itoa(bell.Addr().(*net.TCPAddr).Port))
+	const fetch = `trap exit TERM; while :; do (timeout 2 wget -qO- http://$2 | grep -q hello && nc $0 $1 </dev/null) & sleep 0.1; done`
+	client := l.pod(metav1.ObjectMeta{Name: "fetch"}, "sh", "-c", fetch, l.registry.Host.IPv4.String(), strconv.Itoa(bell.Addr().(*net.TCPAddr).Port), pageName)
 
 	began := time.Now()
 	if s.api, err = s.stack.up(ctx, cluster); err != nil {
@@ -89,8 +94,13 @@ func (l *lab) fetchPage(ctx context.Context, s *site, cluster string) (took time
 	if err != nil {
 		return 0, fmt.Errorf("wait for the page: %w", context.Cause(ctx))
 	}
-	took = time.Since(began)
-	return took, errors.Join(conn.Close(), services.Delete(ctx, service.Name, metav1.DeleteOptions{}), kube.Clear(ctx, s.pods()))
+	return time.Since(began), conn.Close()
+}
+
+const pageName = "page"
+
+func (s *site) clearPage(ctx context.Context) error {
+	return errors.Join(s.api.Services(metav1.NamespaceDefault).Delete(ctx, pageName, metav1.DeleteOptions{}), kube.Clear(ctx, s.pods()))
 }
 
 // create tries until the cluster admits the object.
@@ -141,20 +151,21 @@ func (l *lab) measureIdle(ctx context.Context) error {
 		return err
 	}
 	l.report.OtherLoad = new(max(others/window, 0))
-	return inTurn(all[len(rounds[0]):], 0, func(s *site) error { return s.stack.down(ctx) })
+	spare := all[len(rounds[0]):]
+	return concurrently(len(spare), func(i int) error { return spare[i].stack.down(ctx) })
 }
 
 // startAll starts a new cluster on each site. They start together, so that they are of one age.
 func (l *lab) startAll(ctx context.Context, sites []*site) error {
 	return concurrently(len(sites), func(i int) error {
 		return inTurn(sites[i:i+1], 0, func(s *site) error {
-			_, err := l.fetchPage(ctx, s, workCluster)
-			return err
+			if _, err := l.fetchPage(ctx, s, "work"); err != nil {
+				return err
+			}
+			return s.clearPage(ctx)
 		})
 	})
 }
-
-const workCluster = "work"
 
 // machineTime is the seconds that the machine's cores have been busy, or 0 if unknown.
 func machineTime() float64 {
