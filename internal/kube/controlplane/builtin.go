@@ -57,12 +57,12 @@ func (h builtInHook) run(ctx server.PostStartHookContext) error {
 		return err
 	}
 	const atOnce, retryEvery, patience = 8, 100 * time.Millisecond, 30 * time.Second
-	var work errgroup.Group
+	work, working := errgroup.WithContext(ctx)
 	work.SetLimit(atOnce)
-	deadline := time.Now().Add(patience)
 	for _, step := range h.steps(ctx, api) {
 		work.Go(func() error {
-			return wait.PollUntilContextCancel(ctx, retryEvery, true, func(context.Context) (bool, error) {
+			deadline := time.Now().Add(patience)
+			return wait.PollUntilContextCancel(working, retryEvery, true, func(context.Context) (bool, error) {
 				err := step()
 				if err != nil && time.Now().After(deadline) {
 					return false, fmt.Errorf("create a built-in object: %w", err)
