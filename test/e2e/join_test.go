@@ -81,7 +81,8 @@ func TestJoin(t *testing.T) {
 		cy.fails(as("kubelet")+"annotate --overwrite node "+bobs+" kelp/endpoint=192.0.2.9:9", "orbidden")
 		cy.fails(as("kubelet")+"label --overwrite node "+cys+" kubernetes.io/hostname=kelp", "must be its name")
 		ip := ann.run("kubectl get pod at-bob -o jsonpath={.status.podIP}")
-		cy.fails(as("kubelet")+fmt.Sprintf(`patch pod at-cy --subresource status --type merge -p '{"status": {"podIP": %q, "podIPs": [{"ip": %[1]q}]}}'`, ip), "is not an address of the node")
+		cy.fails(as("kubelet")+"get pod at-cy -o json | jq --arg ip "+ip+` '.status.podIP = $ip | .status.podIPs = [{ip: $ip}] | del(.metadata.resourceVersion)' | `+
+			as("kubelet")+"replace --raw /api/v1/namespaces/default/pods/at-cy/status -f -", "is not an address of the node")
 		cy.fails(`echo '{"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "keys"},
 			"spec": {"hostPath": {"path": "/var/lib/kelp"}, "capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"]}}' | `+as("node-addons")+"create -f -", "only folders of its own")
 	})
