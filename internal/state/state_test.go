@@ -8,6 +8,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"kelp/internal/pki"
 )
 
 func withRecord(t *testing.T, text string) Cluster {
@@ -22,6 +24,19 @@ func withRecord(t *testing.T, text string) Cluster {
 func TestEachFormatOpensWhole(t *testing.T) {
 	for format := 1; format <= Format; format++ {
 		opensWhole(t, fmt.Sprintf("testdata/format%d.json", format))
+	}
+}
+
+// A node's cluster knows it by what is derived from its key.
+func TestAStoredKeyKeepsItsMeaning(t *testing.T) {
+	node := Node("testdata/format2-node")
+	key, keyErr := node.Key()
+	members, err := node.Peers().Load()
+	if err := errors.Join(keyErr, err); err != nil || len(members) != 2 {
+		t.Fatal(members, err)
+	}
+	if own := members[1]; own.MeshKey != key.Public() || own.Identity != pki.Fingerprint(pki.MemberKey(key).Public()) || !members[0].ControlPlane() {
+		t.Errorf("the key is not that of the worker among %+v", members)
 	}
 }
 

@@ -90,11 +90,6 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 		}); err != nil {
 			return err
 		}
-		if err := startup.Hope(running, "the last run's pods to be marked", func(ctx context.Context) error {
-			return forgetLastRun(ctx, n, admin)
-		}); err != nil {
-			return err
-		}
 		parts.Go("node controller", func(ctx context.Context) error { return completeNodes(ctx, n, admin) })
 		parts.Go("built-in objects", func(ctx context.Context) error { return addon.Keep(ctx, n, admin) })
 		startup.Done()

@@ -3,10 +3,7 @@ package controlplane
 import (
 	"context"
 	"encoding/json"
-	"errors"
-	"io/fs"
 	"maps"
-	"os"
 	"strconv"
 	"time"
 
@@ -17,11 +14,9 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
-	podutil "k8s.io/kubernetes/pkg/api/v1/pod"
 
 	"kelp/internal/addon"
 	"kelp/internal/kube/membership"
-	"kelp/internal/layout"
 	"kelp/internal/member"
 	"kelp/internal/plan"
 )
@@ -81,37 +76,4 @@ func nodePatch(n *plan.Node, node *corev1.Node) []byte {
 	}
 	patch, _ := json.Marshal(map[string]any{"metadata": map[string]any{"uid": node.UID, "labels": labels, "annotations": annotations}, "spec": spec})
 	return patch
-}
-
-// booted exists once forgetLastRun has run in this life of the node.
-const booted = layout.Run + "/booted"
-
-// forgetLastRun marks the node's pods as not ready when the node has just been
-// started, since none of them runs. Until the kubelet caught up, kubectl wait
-// and Services would otherwise go by the last run's word.
-func forgetLastRun(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
-	if _, err := os.Stat(booted); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	pods, err := api.CoreV1().Pods("").List(ctx, metav1.ListOptions{FieldSelector: "spec.nodeName=" + n.Name})
-	if err != nil {
-		return err
-	}
-	for i := range pods.Items {
-		pod := &pods.Items[i]
-		if !podutil.IsPodReady(pod) {
-			continue
-		}
-		for _, kind := range []corev1.PodConditionType{corev1.PodReady, corev1.ContainersReady} {
-			podutil.UpdatePodCondition(&pod.Status, &corev1.PodCondition{Type: kind, Status: corev1.ConditionFalse, Reason: "NodeRestarted"})
-		}
-		for i := range pod.Status.ContainerStatuses {
-			pod.Status.ContainerStatuses[i].Ready = false
-		}
-		// A refusal, say by a webhook that cannot run yet, must not block the start.
-		if _, err := api.CoreV1().Pods(pod.Namespace).UpdateStatus(ctx, pod, metav1.UpdateOptions{}); err != nil {
-			klog.ErrorS(err, "Cannot mark the pod as not ready", "pod", klog.KObj(pod))
-		}
-	}
-	return os.WriteFile(booted, nil, 0o600)
 }

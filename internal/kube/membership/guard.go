@@ -77,7 +77,8 @@ func (g *guard) Validate(ctx context.Context, a admission.Attributes, _ admissio
 	case node != nil && isKubelet && kubelet != g.plan.Name && g.plan.Member != nil:
 		return g.register(ctx, a, node)
 	case pod != nil && isKubelet:
-		err = g.checkPod(kubelet, pod)
+		was, _ := a.GetOldObject().(*core.Pod)
+		err = g.checkPod(kubelet, was, pod)
 	case a.GetResource().GroupResource() == core.Resource("persistentvolumes") && slices.Contains(user.GetGroups(), layout.WorkerAddonsGroup):
 		err = g.checkVolume(ctx, strings.TrimPrefix(user.GetName(), layout.NodeAddonsUser), a)
 	}
@@ -155,14 +156,16 @@ func checkNode(addresses addrs.Plan, old, node *core.Node) error {
 
 // checkPod keeps a worker from drawing a Service's or a policy's trust to an
 // address of another node.
-func (g *guard) checkPod(name string, pod *core.Pod) error {
+func (g *guard) checkPod(name string, old, pod *core.Pod) error {
 	node, err := g.nodes.Get(name)
 	if err != nil {
 		return nil // The gate has let in no such member, and the first node is trusted.
 	}
 	m, isMember := member.FromNode(node.Name, node.Annotations)
 	for _, ip := range pod.Status.PodIPs {
-		if isMember && !m.ControlPlane() && !owns(g.plan.Addresses, m.Index, ip.IP) {
+		// A node that has joined anew has other addresses than its pods had.
+		had := old != nil && slices.Contains(old.Status.PodIPs, ip)
+		if isMember && !m.ControlPlane() && !had && !owns(g.plan.Addresses, m.Index, ip.IP) {
 			return fmt.Errorf("%s is not an address of the node %s", ip.IP, name)
 		}
 	}

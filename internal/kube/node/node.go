@@ -52,6 +52,10 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 		}
 		parts.Go("API relay", func(ctx context.Context) error { return follow(ctx, factory) })
 	}
+	marking := client.Startup{Pipe: supervisor, Patience: 30 * time.Second}
+	if err := marking.Hope(running, "the last run's pods to be marked", func(ctx context.Context) error { return forgetLastRun(ctx, n) }); err != nil {
+		return parts.Finish(ctx, err)
+	}
 	resolver, err := dns.Start(n)
 	if err != nil {
 		return err
