@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -180,7 +181,10 @@ spec: {podSelector: {matchLabels: {run: guarded}}, ingress: [{from: [{podSelecto
 		ann.in(s.t).prints(routes, "<2>")
 		admin.run("kubectl delete node " + s.Host.Name)
 		ann.in(s.t).eventually(routes, "<1>")
-		s.eventually("kelp status || true", "if it was deleted")
+		s.eventually("kelp status || true", "its Node was deleted")
+		if slices.ContainsFunc(s.processes(), func(p testhost.Process) bool { return p.Args[0] == "server" }) {
+			s.t.Fatal("the deleted node's pod still runs")
+		}
 		admin.fails("kubectl get node "+s.Host.Name, "NotFound")
 		s.prints("kelp delete --yes 2>&1", "kubectl delete node "+s.Host.Name)
 		s.awaitNoProcess()

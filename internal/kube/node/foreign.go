@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/informers"
 	coreinformers "k8s.io/client-go/informers/core/v1"
@@ -41,8 +43,7 @@ const registeredFile = layout.Run + "/registered"
 // storage, and every part here acts as the kubelet.
 func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	began, startup := time.Now(), client.Startup{Pipe: supervisor, Patience: foreignDNSPatience}
-	_, err := os.Stat(registeredFile)
-	n = withForeignSettings(n, err == nil)
+	n = withForeignSettings(n)
 	if err := flannel.ClaimAddress(n.Foreign.Address); err != nil {
 		return err
 	}
@@ -69,6 +70,9 @@ func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error
 		}
 		return err
 	}); err != nil {
+		return err
+	}
+	if err := stayDeleted(ctx, api, n.Name); err != nil {
 		return err
 	}
 	if err := enrol.CheckVersion(ctx, api); err != nil {
@@ -115,8 +119,22 @@ func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error
 	}())
 }
 
+// stayDeleted fails if the Node was deleted while the node ran. kube-proxy ends
+// this process then, and the next kubelet would register anew, with another
+// slice than its pods have. Those pods are the cluster's to replace, so they stop.
+func stayDeleted(ctx context.Context, api kubernetes.Interface, name string) error {
+	if _, err := os.Stat(registeredFile); err != nil {
+		return nil
+	}
+	_, err := api.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return errors.Join(errors.New("its Node was deleted; kelp down and kelp up register it again"), StopPods(ctx))
+	}
+	return err
+}
+
 // withForeignSettings lays the cluster's settings between kelp's and the user's.
-func withForeignSettings(original *plan.Node, registered bool) *plan.Node {
+func withForeignSettings(original *plan.Node) *plan.Node {
 	n, f := *original, original.Foreign
 	under := func(user, defaults map[string]any) map[string]any {
 		maps.Copy(defaults, user)
@@ -127,9 +145,6 @@ func withForeignSettings(original *plan.Node, registered bool) *plan.Node {
 		"clusterDNS": f.DNS, "clusterDomain": f.Domain, "rotateCertificates": true,
 		// As with kubeadm, it signs its own unless serverTLSBootstrap is set.
 		"tlsCertFile": nil, "tlsPrivateKeyFile": nil,
-		// kube-proxy ends this process when the Node is deleted. A new Node would
-		// undo that, and get another slice than the running pods have.
-		"registerNode": !registered,
 	})
 	kubelet.Flags = kubelet.Flags.With(config.Flags{
 		"node-ip":     f.Address.String(),

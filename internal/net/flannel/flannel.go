@@ -94,7 +94,7 @@ func (m *Member) Run(ctx context.Context, factory informers.SharedInformerFactor
 func (m *Member) sync(ctx context.Context, nodes corelisters.NodeLister) error {
 	node, err := nodes.Get(m.Node.Name)
 	if err != nil {
-		return fmt.Errorf("%w; if it was deleted, kelp down and kelp up register it again", err)
+		return err
 	}
 	self, err := m.self(node)
 	if err != nil {
