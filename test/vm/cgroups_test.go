@@ -4,6 +4,7 @@ package vm
 
 import (
 	"fmt"
+	"sync"
 	"testing"
 )
 
@@ -101,7 +102,13 @@ func inDelegated(root login, controllers, command string) string {
 
 func checkOOM(k kube) {
 	k.t.Helper()
-	k.apply(pod("greedy", "restartPolicy: Never", "command: [dd, if=/dev/zero, of=/dev/null, bs=128M], resources: {limits: {memory: 32Mi}}"))
+	checkKilled(k, pod("greedy", "restartPolicy: Never", "command: [dd, if=/dev/zero, of=/dev/null, bs=128M], resources: {limits: {memory: 32Mi}}"))
+}
+
+// checkKilled runs the pod greedy, which must be killed for its memory.
+func checkKilled(k kube, manifest string) {
+	k.t.Helper()
+	k.apply(manifest)
 	k.eventually("kubectl get pod greedy -o jsonpath={.status.containerStatuses[0].state}", "terminated")
 	k.run("kubectl get pod greedy -o jsonpath={.status.containerStatuses[0].state}", "OOMKilled")
 	k.run("kubectl delete pod greedy")
@@ -134,6 +141,49 @@ func restart(s login, component string) {
 	pid := s.run(field + ".pid'")
 	s.run("kill -KILL " + pid)
 	s.eventually(field + `$state == "running" and .pid != ` + pid + "'")
+}
+
+// TestSingleID has cgroups for a user with no subordinate IDs.
+func TestSingleID(t *testing.T) {
+	root := asRoot(t)
+	s := newUser(root, "sid")
+	root.run("sed -i /^sid:/d /etc/subuid /etc/subgid")
+	s.run(up + withPIDLimit)
+	s.run("kelp status", "single", "the kernel enforces CPU, memory and PID limits")
+	s.loadImage()
+	k := s.kube()
+	k.apply(pod("limited", "securityContext: {runAsUser: 1000, runAsGroup: 2000}", limited))
+	k.awaitReady("limited")
+	k.equals(in("limited", "id -u; id -g; cat /sys/fs/cgroup/cpu.max"), "1000\n2000\n20000 100000")
+	// The pod's user owns the files of its cgroup, as it does all others.
+	k.fails(in("limited", "echo max >/sys/fs/cgroup/memory.max"), "Read-only")
+	resize(k, "300m", 96)
+	checkOOM(k)
+	checkPIDLimit(k)
+	s.run("kelp delete --yes")
+}
+
+// TestJobsOwnCgroup has a node with no subtree, whose root is a cgroup that the
+// user owns: only nsdelegate keeps the node from changing that.
+func TestJobsOwnCgroup(t *testing.T) {
+	root := asRoot(t)
+	s := newUser(root, "joe")
+	const job = "systemd-run --user --scope -q -p MemoryMax=3G "
+	s.run("setsid -f " + job + up + " >/dev/null 2>&1")
+	s.eventually("kelp shell -- true")
+	const lift = `kelp shell -- unshare -m sh -c 'mount -t cgroup2 new /tmp && echo 4G >/tmp/memory.max'`
+	s.fails(lift, "write error", "not permitted")
+
+	const remount = "mount -t cgroup2 cgroup2 /sys/fs/cgroup -o remount,nosuid,nodev,noexec,memory_recursiveprot"
+	root.run(remount)
+	restore := sync.OnceFunc(func() { root.run(remount + ",nsdelegate") })
+	defer restore()
+	s.run(lift)
+	s.equals(`cat /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep -u $UID -x kelp-keeper)/cgroup)/memory.max`, fmt.Sprint(4<<30))
+	s.run("kelp delete --yes")
+	s.run(job+"kelp doctor", "could lift the limits", "nsdelegate")
+	restore()
+	s.run(job + "kelp doctor >report; ! grep nsdelegate report")
 }
 
 // TestSources tries where a subtree may and may not come from.

@@ -16,7 +16,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"strconv"
 	"syscall"
 	"testing"
 	"time"
@@ -27,7 +26,6 @@ import (
 var (
 	port = flag.Int("port", 0, "use the guest whose SSH server is on this port of loopback, instead of booting one")
 	hold = flag.Bool("hold", false, "boot a guest for -port, run no test, and wait")
-	cpus = flag.Int("cpus", 2, "the number of the guest's CPUs")
 )
 
 // patience bounds each wait. An emulated guest is about 20 times slower than its machine.
@@ -86,10 +84,12 @@ func buildImage() (string, error) {
 func accelerator() []string {
 	info, _ := os.ReadFile("/proc/cpuinfo")
 	if regexp.MustCompile(`\b(vmx|svm)\b`).Match(info) && syscall.Access("/dev/kvm", syscall.O_RDWR) == nil {
-		return []string{"-accel", "kvm", "-cpu", "host"}
+		return []string{"-accel", "kvm", "-cpu", "host", "-smp", "2"}
 	}
 	// Programs pick vector instructions if they can, and those are slow to emulate.
-	return []string{"-accel", "tcg,tb-size=1024", "-cpu", "Nehalem"}
+	// The guest's clock counts instructions. By the machine's clock, an idle cluster's
+	// periodic work would fill the CPU, and the kubelet's calls would time out.
+	return []string{"-accel", "tcg,tb-size=1024", "-cpu", "Nehalem", "-icount", "shift=0"}
 }
 
 // boot starts a guest whose writes are thrown away, and sets port.
@@ -102,7 +102,7 @@ func boot() (*exec.Cmd, error) {
 	free.Close()
 	qemu := exec.Command("qemu-system-x86_64", append(accelerator(),
 		"-nodefaults", "-no-user-config", "-display", "none", "-serial", "stdio",
-		"-machine", "q35", "-smp", strconv.Itoa(*cpus), "-m", "6G", "-device", "virtio-rng-pci",
+		"-machine", "q35", "-m", "6G", "-device", "virtio-rng-pci",
 		"-kernel", "kernel", "-initrd", "initrd",
 		// Otherwise a busy machine makes the guest pick a clock that is very slow to read.
 		"-append", "root=/dev/vda rw console=ttyS0 quiet tsc=reliable mitigations=off nowatchdog systemd.default_timeout_start_sec=30min",

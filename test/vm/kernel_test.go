@@ -33,6 +33,8 @@ func TestStockKernel(t *testing.T) {
 		s.equals(`cd /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep -u kim -f ^runsc-sandbox | head -n 1)/cgroup)/..; cat memory.max cpu.max`,
 			fmt.Sprintf("%d\n90000 100000", 256<<20))
 		k.run("kubectl delete pod boxed")
+		checkKilled(k, pod("greedy", "restartPolicy: Never, runtimeClassName: gvisor",
+			"command: [dd, if=/dev/zero, of=/dev/null, bs=512M], resources: {limits: {memory: 128Mi}}"))
 	})
 	step(s, k, "Services and published ports", func(s login, k kube) {
 		k.eventually(in("client", get+"web"), "web ")
@@ -58,6 +60,25 @@ func TestStockKernel(t *testing.T) {
 			touch /v/f /f; stat -Lc %u /v/f /f /bin/sh /etc/hosts /run/secrets/kubernetes.io/serviceaccount/token | xargs`),
 			fmt.Sprintf("0 1 65536\n%d\n0 0 0 0 0", 64<<20))
 	})
+	step(s, k, "10,000 connections", func(s login, _ kube) {
+		// Each has carried a request, and is kept alive.
+		figures := s.run(`ulimit -n 20000
+			for ((i = 0; i < 10000; i++)); do
+				exec {c}<>/dev/tcp/127.0.0.1/18080
+				printf 'HEAD / HTTP/1.1\r\nHost: web\r\n\r\n' >&$c
+				read -rN 12 status <&$c
+				[ "$status" = 'HTTP/1.1 200' ]
+			done
+			ss -Htn state established dport = 18080 | wc -l
+			awk '/VmHWM/ { print $2 }' /proc/$(pgrep -u kim -x kelp-agent)/status`)
+		var open, kibibytes int
+		_, err := fmt.Sscan(figures, &open, &kibibytes)
+		check(s.t, err)
+		s.t.Logf("with %d connections open, the agent's peak resident memory is %.1f MB", open, float64(kibibytes)*1024/1e6)
+		if open < 10000 || kibibytes*1024 >= 100e6 {
+			s.t.Error("want 10,000 in under 100 MB")
+		}
+	})
 	step(s, k, "500 Services and a restart of kube-proxy", func(s login, k kube) {
 		var manifest strings.Builder
 		for i := range 500 {
@@ -73,23 +94,25 @@ func TestStockKernel(t *testing.T) {
 		k.eventually(in("client", get+"s0 && "+get+"s499"), "web ")
 	})
 	step(s, k, "250 containers", func(s login, k kube) {
-		var manifest strings.Builder
-		for p := range 25 {
-			var containers []string
-			for c := range 10 {
-				containers = append(containers, fmt.Sprintf("{name: c%d, image: %q, command: [sleep, 1d]}", c, serverImage))
-			}
-			fmt.Fprintf(&manifest, "---\n{apiVersion: v1, kind: Pod, metadata: {name: many-%d, labels: {run: many}}, spec: {enableServiceLinks: false, containers: [%s]}}\n",
-				p, strings.Join(containers, ", "))
+		var containers []string
+		for c := range 10 {
+			containers = append(containers, fmt.Sprintf("{name: c%d, image: %q, command: [sleep, 1d]}", c, serverImage))
 		}
-		k.apply(manifest.String())
-		// Each fifty get their own time.
-		for want := 50; want <= 250; want += 50 {
-			k.eventually(fmt.Sprintf(`n=$(kubectl get pods -l run=many -o json | jq '[.items[].status.containerStatuses[]? | select(.ready)] | length'); echo $n; [ $n -ge %d ]`, want))
+		// On one slow CPU, pods that start together outlast the kubelet's two minutes for a call.
+		for p := range 25 {
+			k.apply(fmt.Sprintf("{apiVersion: v1, kind: Pod, metadata: {name: many-%d}, spec: {enableServiceLinks: false, containers: [%s]}}",
+				p, strings.Join(containers, ", ")))
+			k.eventually(fmt.Sprintf("kubectl wait --for condition=Ready --timeout 5m pod/many-%d", p))
+			k.t.Logf("%d containers run", 10*(p+1))
 		}
 		s.equals("pgrep -c -u kim -fx 'sleep 1d'", "250")
-		// The user's other programs need some of the 128.
-		s.run(`n=$(kelp shell -- sh -c 'ls -l /proc/[0-9]*/fd 2>/dev/null | grep -c inotify'); echo $n; [ $n -lt 32 ]`)
+		// The user's other programs need some of the 128 inotify instances and 200 keys.
+		s.t.Log(s.run(`inotify=$(kelp shell -- sh -c 'ls -l /proc/[0-9]*/fd 2>/dev/null | grep -c inotify')
+			keys=$(awk -F '[ :/]+' -v uid=$UID '$2 == uid { print $6 }' /proc/key-users)
+			pipe=$(perl -e 'pipe(R, W); print fcntl(W, 1032, 0)') # F_GETPIPE_SZ
+			echo "$inotify inotify instances, $keys keys; a new pipe holds $pipe bytes"
+			[ $inotify -lt 32 ]; [ $keys -lt 32 ]`))
+		s.run("curl -fsS -m 600 127.0.0.1:18080", "web ")
 		checkOOM(k)
 	})
 	s.run("kelp delete --yes")

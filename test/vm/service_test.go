@@ -61,3 +61,20 @@ func TestService(t *testing.T) {
 	s.fails("("+env+"kelp service install)", "The service is not installed")
 	s.equals("find ~/.config/systemd ! -type d", "")
 }
+
+func TestServiceThatIsStillStarting(t *testing.T) {
+	s := newUser(asRoot(t), "tom")
+	const state = "systemctl --user show kelp-kelp -p LoadState -p ActiveState -p Result"
+	const awaitKeeper = "until pgrep -u tom -x kelp-keeper; do sleep 0.2; done; "
+	s.run("exec 2>&1; kelp service install & "+awaitKeeper+"kill $!; ! wait $!", "goes on starting")
+	s.run(state, "ActiveState=activating")
+
+	t.Log("kelp down is not taken for a failure, which would be followed by a restart")
+	s.run("kelp down 2>&1", "is stopped")
+	s.run(state, "LoadState=loaded", "ActiveState=inactive", "Result=success")
+
+	t.Log("kelp delete removes the service too")
+	s.run("systemctl --user start --no-block kelp-kelp; " + awaitKeeper + "kelp delete --yes")
+	s.run(state, "LoadState=not-found")
+	s.equals("find ~/.config/systemd ! -type d; kelp list -o json | jq length; pgrep -u tom kelp || true", "0")
+}
