@@ -47,9 +47,7 @@ func (u *user) footprint() footprint {
 			continue
 		}
 		node := u.Host.ProcDir(p.PID)
-		for _, mount := range lines(node + "/mountinfo") {
-			f["mount "+uniquePart.ReplaceAllString(strings.Fields(mount)[4], "*")]++
-		}
+		u.countMounts(f, node)
 		f["links in the node"] = len(lines(node + "/net/dev"))
 		f["pods' network records"] = len(names(node + "/root/run/kelp/cni/pods"))
 		f["pods' addresses"] = len(slices.DeleteFunc(names(node+"/root/run/kelp/cni/leases"), func(name string) bool {
@@ -62,6 +60,22 @@ func (u *user) footprint() footprint {
 	f["mounts on the host"] = len(lines(u.Host.ProcDir(1) + "/mountinfo"))
 	f["ports on the host"] = len(u.ports())
 	return f
+}
+
+func (u *user) countMounts(f footprint, node string) {
+	const sandboxes = "/containerd/io.containerd.grpc.v1.cri/sandboxes/"
+	ofDatabase := 0
+	for _, mount := range lines(node + "/mountinfo") {
+		point := strings.Fields(mount)[4]
+		if rest, ok := strings.CutPrefix(point, "/run"+sandboxes); ok &&
+			slices.Contains(lines(u.Path(dataDir+"/lib"+sandboxes+filepath.Dir(rest)+"/hostname")), "db-0\n") {
+			ofDatabase++
+		} else {
+			f["mount "+uniquePart.ReplaceAllString(point, "*")]++
+		}
+	}
+	// The kubelet keeps a living pod's last container, for its log, and so that one's sandbox.
+	f["mounts in the database's /sandboxes/, past two"] = max(ofDatabase-2, 0)
 }
 
 func (u *user) isFirstInPod(p testhost.Process) bool {
