@@ -25,7 +25,7 @@ type Config struct {
 	// this one. Without it, none can join a new cluster.
 	AdvertiseAddress netip.Addr `json:"advertiseAddress,omitzero"`
 	// MeshPort is the host's UDP port for traffic between nodes. The default has
-	// the number of the API's port.
+	// the number of the API's port. In a Flannel cluster it is the port of VXLAN.
 	MeshPort uint16 `json:"meshPort,omitempty"`
 	// Mounts are the host folders and files that the node can see, up to 256.
 	Mounts  []Mount `json:"mounts,omitempty"`

@@ -63,7 +63,7 @@ func CheckSkew(cluster, node string, controlPlane bool) error {
 	if newest < 0 {
 		return fmt.Errorf("version mismatch: the cluster calls its version %q, which is none of Kubernetes 1", cluster)
 	} else if own := minor(node); own < oldest || own > newest {
-		return fmt.Errorf("version mismatch: the cluster runs Kubernetes %s, and this kelp has %s; use a kelp with %s", cluster, node, wanted)
+		return fmt.Errorf("version mismatch: the cluster runs Kubernetes %s, and this kelp has %s; use a kelp with %s, or change the cluster's version", cluster, node, wanted)
 	}
 	return nil
 }

@@ -107,6 +107,8 @@ func (k *keeper) snapshot() (Status, <-chan struct{}) {
 	for _, c := range k.inside {
 		if c.State == supervise.Running && c.Note != "" {
 			s.Notes = append(slices.Clip(s.Notes), fmt.Sprintf("when the %s started, %s", c.Name, c.Note))
+		} else if c.State == supervise.Starting && c.Note != "" {
+			s.Notes = append(slices.Clip(s.Notes), fmt.Sprintf("the %s is waiting for %s", c.Name, c.Note))
 		}
 	}
 	switch {

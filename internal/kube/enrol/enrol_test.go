@@ -17,7 +17,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	utilversion "k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/apimachinery/pkg/version"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
@@ -107,12 +106,12 @@ func TestSkew(t *testing.T) {
 		{version.Info{GitVersion: "v1.37.0"}, ""},
 		{version.Info{GitVersion: "v1.38.2+k3s1"}, ""},
 		{version.Info{GitVersion: "v1.40.9-eks-1234"}, ""},
-		{version.Info{GitVersion: "v1.36.9"}, "runs Kubernetes 1.36 and this kelp's kubelet is 1.37, and a kubelet may not be newer"},
-		{version.Info{GitVersion: "v1.37.0", EmulationMajor: "1", EmulationMinor: "36"}, "may not be newer"},
-		{version.Info{GitVersion: "v1.41.0"}, "upgrade kelp"},
-		{version.Info{}, "read the API server's version"},
+		{version.Info{GitVersion: "v1.36.9"}, "runs Kubernetes v1.36.9, and this kelp has v1.37"},
+		{version.Info{GitVersion: "v1.37.0", EmulationMajor: "1", EmulationMinor: "36"}, "version mismatch"},
+		{version.Info{GitVersion: "v1.41.0"}, "use a kelp with v1.38 to v1.41"},
+		{version.Info{}, "none of Kubernetes 1"},
 	} {
-		wantError(t, test.server.GitVersion, checkSkew(test.server, utilversion.MajorMinor(1, 37)), test.refusal)
+		wantError(t, test.server.GitVersion, checkSkew(test.server, "v1.37"), test.refusal)
 	}
 }
 
@@ -133,7 +132,7 @@ func TestEachFailureHasItsMessage(t *testing.T) {
 		api := kubernetes.NewForConfigOrDie(&rest.Config{Host: server.URL, BearerToken: token, TLSClientConfig: rest.TLSClientConfig{CAData: ca}})
 		wantError(t, token, explain(CheckVersion(t.Context(), api), "F", server.URL), want)
 	}
-	try("old", ca, "runs Kubernetes 1.34")
+	try("old", ca, "runs Kubernetes v1.34")
 	try("page", ca, "no Kubernetes API server")
 	try("expired", ca, "does not accept the credentials in F")
 	try("other authority", someAuthority(t), "does not fit the authority")
