@@ -21,7 +21,7 @@ var (
 	startNew   = figure{Name: "New cluster, to a page by Service name", Unit: "s", Reach: 0.4, Label: "Start a new cluster"}
 	startAgain = figure{Name: "The same after `down`", Unit: "s", Reach: 0.4, Label: "Start it again"}
 	idleMemory = figure{Name: "Memory at idle", Unit: "MB", Reach: 0.6, Label: "Memory at idle"}
-	idleAnon   = figure{Name: "Anonymous memory at idle", Unit: "MB"}
+	idleAnon   = figure{Name: "Anonymous memory at idle", Unit: "MB", Label: "Anonymous part of it"}
 	idleCPU    = figure{Name: "CPU at idle", Unit: "ms/s", Reach: 0.7, Label: "CPU at idle"}
 )
 
