@@ -103,7 +103,11 @@ func run(ctx context.Context, o options) (err error) {
 	if err != nil {
 		return err
 	}
-	chosen := slices.DeleteFunc(o.shard.of(o.suite.choose(listed.Tests)), func(name string) bool {
+	names := o.suite.choose(listed.Tests)
+	if o.suite.name == sliceSuite && len(names) != len(sliceNames) {
+		return fmt.Errorf("upstream has only %d of the %d tests in slice.txt", len(names), len(sliceNames))
+	}
+	chosen := slices.DeleteFunc(o.shard.of(names), func(name string) bool {
 		return !o.run.MatchString(name) || o.skip.MatchString(name)
 	})
 	if len(chosen) == 0 {

@@ -2,6 +2,7 @@ package main
 
 import (
 	_ "embed"
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
@@ -40,7 +41,9 @@ type suite struct {
 }
 
 //go:embed slice.txt
-var sliceNames string
+var sliceFile string
+
+var sliceNames = strings.Split(strings.TrimSpace(sliceFile), "\n")
 
 // sliceSuite has no row in the report, since its tests are in other suites.
 const sliceSuite = "slice"
@@ -58,7 +61,7 @@ var suites = []suite{
 	}},
 	{name: "cri", program: critest, nodes: 1, procs: 4, blocks: 32, wants: func(t test) bool { return !t.has("benchmark") }},
 	{name: sliceSuite, program: e2e, nodes: 2, procs: 4, wants: func(t test) bool {
-		return slices.Contains(strings.Split(sliceNames, "\n"), t.Name)
+		return slices.Contains(sliceNames, t.Name)
 	}},
 }
 
@@ -113,7 +116,7 @@ func parseShard(text string) (shard, error) {
 	index, err1 := strconv.Atoi(i)
 	total, err2 := strconv.Atoi(n)
 	if err1 != nil || err2 != nil || index < 1 || index > total {
-		return shard{}, fmt.Errorf("want I/N with I from 1 to N, such as 2/4")
+		return shard{}, errors.New("want I/N with I from 1 to N, such as 2/4")
 	}
 	return shard{index, total}, nil
 }
