@@ -107,9 +107,7 @@ func run(ctx context.Context, o options) (err error) {
 	if o.suite.name == sliceSuite && len(names) != len(sliceNames) {
 		return fmt.Errorf("upstream has only %d of the %d tests in slice.txt", len(names), len(sliceNames))
 	}
-	chosen := slices.DeleteFunc(o.shard.of(names), func(name string) bool {
-		return !o.run.MatchString(name) || o.skip.MatchString(name)
-	})
+	chosen := o.shard.of(slices.DeleteFunc(names, func(name string) bool { return !o.run.MatchString(name) || o.skip.MatchString(name) }))
 	if len(chosen) == 0 {
 		return fmt.Errorf("the suite %s has no such test", o.suite.name)
 	}
