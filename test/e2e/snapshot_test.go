@@ -82,8 +82,8 @@ func TestSnapshot(t *testing.T) {
 		s := heir(t, testhost.UserOptions{SubIDs: 2000})
 		s.run(`head -c -1 full.kelp >cut; cp full.kelp flipped
 			printf XXXXXXXX | dd of=flipped bs=1 seek=$(($(stat -c %s full.kelp) / 2)) conv=notrunc
-			zstdcat full.kelp >plain.tar; tar -f plain.tar --delete report.json
-			tar -f plain.tar -rP --transform 's,^,../../../,' ca.crt; zstd plain.tar -o escaping`)
+			tar -xf full.kelp snapshot.json
+			tar --zstd -cPf escaping --transform 's,^ca,../../../ca,' snapshot.json ca.crt`)
 		for file, cause := range map[string]string{"cut": "truncated", "flipped": "", "escaping": "may lead out", "ca.crt": "not a kelp snapshot", "bin": "not a regular file"} {
 			s.fails("kelp snapshot restore "+file, "cannot restore "+file, cause)
 		}
