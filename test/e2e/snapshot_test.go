@@ -38,7 +38,7 @@ func TestSnapshot(t *testing.T) {
 		prepare: func(s terminal) { s.write("project/work", "the user's own") },
 	})
 	ann.run(`kubectl create secret generic door --from-literal word=sesame
-		kubectl create -f - <<<'{apiVersion: v1, kind: Node, metadata: {name: second}}'
+		kubectl create --validate=false -f - <<<'{apiVersion: v1, kind: Node, metadata: {name: second}}'
 		kelp shell -- sh -c 'echo by hand >/data/file; chown 65534:7 /data/file; head -c 20000000 /dev/zero >/data/zeros'`)
 	ann.apply(fmt.Sprintf(counter, "plain", true))
 	ann.apply(fmt.Sprintf(counter, "mapped", false))
@@ -104,7 +104,7 @@ func TestSnapshot(t *testing.T) {
 		}
 		s.equals("kelp shell -- stat -c %u:%g /data/file", "65534:7")
 		s.equals("stat -c %u "+stateDir+"/clusters/kelp/nodes/kelp/data/lib/kelp/root/data/file", fmt.Sprint(s.FirstSubID+65533))
-		s.prints(fmt.Sprintf("kubectl create -o jsonpath={.status.user.username} -f - <<<'"+
+		s.prints(fmt.Sprintf("kubectl create --validate=false -o jsonpath={.status.user.username} -f - <<<'"+
 			"{apiVersion: authentication.k8s.io/v1, kind: TokenReview, spec: {token: %s}}'", token), "system:serviceaccount:default:default")
 		s.run("kelp delete --yes")
 		s.equals("find .local -type f -size +0; kubectl config get-contexts -o name", "")
