@@ -14,7 +14,7 @@ import (
 	"kelp/internal/config"
 	"kelp/internal/layout"
 	"kelp/internal/runtime/idpool"
-	"kelp/internal/runtime/owners"
+	"kelp/internal/runtime/remap"
 	"kelp/internal/runtime/spec"
 	"kelp/internal/subpath"
 )
@@ -47,7 +47,7 @@ func fit(ctx context.Context, pool slots, id, bundle string) error {
 			makeMountPoints(s, filepath.Join(bundle, "rootfs"))
 		}
 	}
-	if err := owners.Container(&taskapi.CreateTaskRequest{Bundle: bundle}, s); err != nil {
+	if err := remap.Container(&taskapi.CreateTaskRequest{Bundle: bundle}, s); err != nil {
 		return err
 	}
 	if err := spec.CheckUser(s, node); err != nil {

@@ -23,8 +23,8 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"kelp/internal/cgroup"
-	"kelp/internal/runtime/owners"
 	"kelp/internal/runtime/proctree"
+	"kelp/internal/runtime/remap"
 	"kelp/internal/runtime/singleid"
 	"kelp/internal/runtime/spec"
 )
@@ -80,7 +80,7 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 	if err != nil {
 		return nil, err
 	}
-	if err := owners.Container(r, config); err != nil {
+	if err := remap.Container(r, config); err != nil {
 		return nil, err
 	}
 	c := &container{}

@@ -1,4 +1,7 @@
-package owners
+// Package remap gives a container of a pod with its own users the root and the
+// mounts that it can own. It is apart from package owners, which the host's side
+// links, because it needs containerd.
+package remap
 
 import (
 	"os"
@@ -12,6 +15,7 @@ import (
 
 	"kelp/internal/layout"
 	"kelp/internal/runtime/idpool"
+	"kelp/internal/runtime/owners"
 	"kelp/internal/runtime/spec"
 )
 
@@ -34,10 +38,10 @@ func Container(r *taskapi.CreateTaskRequest, s *specs.Spec) error {
 		switch m := &s.Mounts[i]; {
 		case len(m.UIDMappings) > 0 && strings.HasPrefix(m.Source, layout.ContainerdRoot+"/"):
 			m.UIDMappings, m.GIDMappings = nil, nil
-			if err := Shift(m.Source, b); err != nil {
+			if err := owners.Shift(m.Source, b); err != nil {
 				return err
 			}
-		case len(m.UIDMappings) > 0, strings.HasPrefix(m.Source, imageVolumes) && !Shifted(m.Source, b):
+		case len(m.UIDMappings) > 0, strings.HasPrefix(m.Source, imageVolumes) && !owners.Shifted(m.Source, b):
 			m.UIDMappings, m.GIDMappings = b.UIDs(), b.GIDs()
 		}
 	}
@@ -46,7 +50,7 @@ func Container(r *taskapi.CreateTaskRequest, s *specs.Spec) error {
 		return err
 	}
 	r.Rootfs = nil
-	if Shifted(root, b) {
+	if owners.Shifted(root, b) {
 		return nil // It is a copy of the image, made for this block.
 	}
 	return mapInPlace(root, s, b)
@@ -57,13 +61,13 @@ func mapInPlace(path string, s *specs.Spec, b idpool.Block) (err error) {
 	if ns := spec.Namespace(s, specs.UserNamespace); ns != nil && ns.Path != "" {
 		userns, err = os.Open(ns.Path)
 	} else {
-		userns, err = NewNamespace(b, "user")
+		userns, err = owners.NewNamespace(b, "user")
 	}
 	if err != nil {
 		return err
 	}
 	defer userns.Close()
-	tree, err := Mapped(path, userns)
+	tree, err := owners.Mapped(path, userns)
 	if err != nil {
 		return err
 	}
