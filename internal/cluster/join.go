@@ -142,7 +142,7 @@ func (st *standing) line(ca []byte) (join.Member, error) {
 	if st.joining != nil {
 		first = st.joining.Token.Servers
 	}
-	others := slices.DeleteFunc(slices.Clone(st.members), func(m member.Member) bool { return m.Name == st.c.Name })
+	others := slices.DeleteFunc(slices.Clone(st.members), func(m member.Member) bool { return m.MeshKey == st.key.Public() })
 	return join.NewMember(join.Servers(others, first...), ca, pki.MemberKey(st.key))
 }
 
@@ -213,33 +213,4 @@ func (st *standing) settle(r *state.Record, n *plan.Node) (*member.Mesh, error) 
 	defer data.Close()
 	path := layout.Kubelet.File()
 	return mesh, pki.Accept(data, pki.Files{path: st.firstCert}, []string{path}, pki.MemberKey(st.key))
-}
-
-// leaveTime bounds the farewell of a node that is being deleted.
-const leaveTime = 20 * time.Second
-
-// leave takes a node out of a cluster that goes on without it.
-func leave(ctx context.Context, c state.Cluster, r *state.Record, p Progress) {
-	if f := r.Foreign(); f != nil {
-		p.Note(fmt.Sprintf("a node may not remove itself from the cluster at %s; its administrator runs: kubectl delete node %s", f.Server, c.Name))
-		return
-	}
-	st := standing{c: c}
-	st.members, _ = c.Node().Peers().Load()
-	if !slices.ContainsFunc(st.members, func(m member.Member) bool { return m.ControlPlane() && m.Name != c.NodeName(r) }) {
-		return
-	}
-	ctx, cancel := context.WithTimeoutCause(ctx, leaveTime, errors.New("the cluster does not answer"))
-	defer cancel()
-	var line join.Member
-	var err error
-	if st.key, err = c.Node().Key(); err == nil {
-		line, err = st.line(r.Authority())
-	}
-	if err == nil {
-		err = line.Leave(ctx)
-	}
-	if err != nil && !errors.Is(err, join.ErrNoMember) {
-		p.Note(fmt.Sprintf("the node could not leave its cluster: %v; if the cluster goes on, run kubectl delete node %s there", err, c.Name))
-	}
 }

@@ -207,6 +207,9 @@ func adopt(ctx context.Context, c state.Cluster, status keeper.Status, o UpOptio
 	if err != nil {
 		return err
 	}
+	if err := checkMember(ctx, c, record); err != nil {
+		return err
+	}
 	wanted, err := o.Settings.apply(c, status.Config)
 	if err != nil {
 		return err

@@ -134,6 +134,7 @@ spec:
 			ann.t.Error("the watch went on")
 		}
 		cy.eventually("! " + fetch)
+		cy.fails("kelp up", "no longer a member", "kelp down")
 		cy.run("kelp down")
 		cy.fails("kelp up", "no longer a member", "join again")
 		cy.join("")
