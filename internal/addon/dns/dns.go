@@ -18,8 +18,8 @@ import (
 	_ "github.com/coredns/coredns/plugin/hosts"
 	_ "github.com/coredns/coredns/plugin/kubernetes"
 	_ "github.com/coredns/coredns/plugin/loadbalance"
-	"k8s.io/klog/v2"
 
+	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
 	"kelp/internal/net/addrs"
 	"kelp/internal/plan"
@@ -71,7 +71,7 @@ func Start(n *plan.Node) (run func(context.Context) error, err error) {
 	registerCount()
 	configured := make(chan struct{})
 	caddy.RegisterParsingCallback("dns", "kubernetes", func(caddy.Context) error {
-		klog.ClearLogger()
+		upstream.ResetLogger()
 		close(configured)
 		return nil
 	})

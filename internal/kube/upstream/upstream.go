@@ -20,6 +20,8 @@ import (
 	_ "k8s.io/component-base/logs/json/register"          // --logging-format=json
 	_ "k8s.io/component-base/metrics/prometheus/clientgo" // the clients' metrics
 	_ "k8s.io/component-base/metrics/prometheus/version"  // kubernetes_build_info
+	"k8s.io/klog/v2"
+	"k8s.io/klog/v2/textlogger"
 	strictjson "sigs.k8s.io/json"
 
 	"kelp/internal/config"
@@ -30,6 +32,7 @@ func Prepare(gates map[string]bool) error {
 	// Each component applies its logging options, and a second time is an error.
 	logsapi.ReapplyHandling = logsapi.ReapplyHandlingIgnoreUnchanged
 	logs.InitLogs()
+	ResetLogger()
 	all := maps.Clone(defaultGates)
 	maps.Copy(all, gates)
 	if err := utilfeature.DefaultMutableFeatureGate.SetFromMap(all); err != nil {
@@ -37,6 +40,11 @@ func Prepare(gates map[string]bool) error {
 	}
 	return nil
 }
+
+// ResetLogger gives klog a plain logger, until a component applies its options.
+// It must never have none: a goroutine that logs just as the first is set would
+// crash the process.
+func ResetLogger() { klog.SetLogger(textlogger.NewLogger(textlogger.NewConfig())) }
 
 // defaultGates differ from upstream's defaults.
 var defaultGates = map[string]bool{
