@@ -85,6 +85,11 @@ func upNode(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (runn
 		} else if !errors.Is(err, lockfile.ErrHeld) {
 			return runningNode{}, err
 		}
+		if old != nil {
+			if err := checkMember(ctx, c, old); err != nil {
+				return runningNode{}, err
+			}
+		}
 		// Another command has the cluster. It may be starting it, or stopping it.
 		for _, note := range fullDiskNotes(c) {
 			p.Note(note)
@@ -205,9 +210,6 @@ func adopt(ctx context.Context, c state.Cluster, status keeper.Status, o UpOptio
 	}
 	record, err := load(c)
 	if err != nil {
-		return err
-	}
-	if err := checkMember(ctx, c, record); err != nil {
 		return err
 	}
 	wanted, err := o.Settings.apply(c, status.Config)

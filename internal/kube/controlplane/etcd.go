@@ -54,6 +54,11 @@ func startEtcd(ctx context.Context, n *plan.Node, startup *client.Startup) (*emb
 	if err := backup.Seed(config); err != nil {
 		return nil, err
 	}
+	if !n.WasUp {
+		if err := beginBirth(config.Dir); err != nil {
+			return nil, err
+		}
+	}
 	var etcd *embed.Etcd
 	var err error
 	if n.Joined && !wal.Exist(datadir.ToWALDir(config.Dir)) {
@@ -70,7 +75,10 @@ func startEtcd(ctx context.Context, n *plan.Node, startup *client.Startup) (*emb
 	if err != nil {
 		return nil, err
 	}
-	if err := awaitEtcd(ctx, etcd, startup); err != nil {
+	if err = awaitEtcd(ctx, etcd, startup); err == nil {
+		err = endBirth(config.Dir)
+	}
+	if err != nil {
 		etcd.Server.Stop()
 		return nil, err
 	}
