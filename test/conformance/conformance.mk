@@ -44,3 +44,5 @@ conformance-slice: bin/kelp test-tools $(call suite_programs,slice)
 
 conformance-report:
 	@$(run_suite) -report
+
+test-vm: $(SUITE_BIN)/e2e.test
