@@ -3,7 +3,6 @@ package config
 import (
 	"errors"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 )
@@ -51,9 +50,9 @@ type KubeProxy struct {
 }
 
 var (
-	flagName = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]*$`)
-	gateName = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9]*$`)
-	certName = regexp.MustCompile(`^(\*\.)?[A-Za-z0-9:][A-Za-z0-9.:_-]{0,252}$`)
+	isFlagName = pattern(`^[a-z0-9][a-z0-9_-]*$`)
+	isGateName = pattern(`^[A-Za-z][A-Za-z0-9]*$`)
+	isCertName = pattern(`^(\*\.)?[A-Za-z0-9:][A-Za-z0-9.:_-]{0,252}$`)
 )
 
 func (c *Config) validateComponents() error {
@@ -64,12 +63,12 @@ func (c *Config) validateComponents() error {
 		c.Kubelet.Flags.validate("kubelet.flags"),
 	}
 	for _, name := range slices.Sorted(maps.Keys(c.FeatureGates)) {
-		if !gateName.MatchString(name) {
+		if !isGateName(name) {
 			errs = append(errs, fieldErrorf("featureGates", "%q is not the name of a feature gate", name))
 		}
 	}
 	for _, name := range c.APIServer.Names {
-		if !certName.MatchString(name) {
+		if !isCertName(name) {
 			errs = append(errs, fieldErrorf("apiServer.names", "%q is neither a DNS name nor an address", name))
 		}
 	}
@@ -82,7 +81,7 @@ func (f Flags) validate(path string) error {
 		switch {
 		case strings.HasPrefix(name, "-"):
 			errs = append(errs, fieldErrorf(path+"."+name, "write the flag's name without dashes"))
-		case !flagName.MatchString(name):
+		case !isFlagName(name):
 			errs = append(errs, fieldErrorf(path+"."+name, "is not the name of a flag"))
 		case name == "feature-gates":
 			errs = append(errs, fieldErrorf(path+"."+name, "components share their feature gates; use featureGates"))

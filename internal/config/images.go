@@ -4,7 +4,6 @@ import (
 	"errors"
 	"maps"
 	"net/url"
-	"regexp"
 	"slices"
 )
 
@@ -29,13 +28,13 @@ type Registry struct {
 	PlainHTTP bool `json:"plainHTTP,omitempty"`
 }
 
-var registryName = regexp.MustCompile(`^([A-Za-z0-9][A-Za-z0-9._-]*|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?$`)
+var isRegistryName = pattern(`^([A-Za-z0-9][A-Za-z0-9._-]*|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?$`)
 
 func (im *Images) validate() error {
 	var errs []error
 	for _, name := range slices.Sorted(maps.Keys(im.Registries)) {
 		path := "images.registries." + name
-		if !registryName.MatchString(name) {
+		if !isRegistryName(name) {
 			errs = append(errs, fieldErrorf(path, "name a registry as HOST or HOST:PORT, with no scheme or path"))
 		}
 		for _, mirror := range im.Registries[name].Mirrors {

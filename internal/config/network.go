@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"regexp"
 	"slices"
 )
 
@@ -161,7 +160,7 @@ func checkEgressRange(path string, p netip.Prefix) error {
 	return nil
 }
 
-var linkName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,14}$`)
+var isLinkName = pattern(`^[A-Za-z0-9][A-Za-z0-9._-]{0,14}$`)
 
 func (n *Network) validateDriver() error {
 	switch {
@@ -169,7 +168,7 @@ func (n *Network) validateDriver() error {
 		return fieldErrorf("network.driver", "%q is not one of builtin, pasta, slirp4netns and lxc-user-nic", n.Driver)
 	case n.Bridge != "" && n.Driver != DriverLXCUserNIC:
 		return fieldErrorf("network.bridge", "applies only with network.driver: lxc-user-nic")
-	case n.Bridge != "" && !linkName.MatchString(n.Bridge):
+	case n.Bridge != "" && !isLinkName(n.Bridge):
 		return fieldErrorf("network.bridge", "%q is not the name of a network interface", n.Bridge)
 	}
 	return nil

@@ -3,7 +3,6 @@ package config
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 )
 
@@ -33,7 +32,7 @@ type CDI struct {
 const maxDevices = 256
 
 // A device's kind has to be the name of an extended resource too.
-var deviceName = regexp.MustCompile(`^[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?=[A-Za-z0-9][\w.:-]*$`)
+var isDeviceName = pattern(`^[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?=[A-Za-z0-9][\w.:-]*$`)
 
 func (c *CDI) resolvePaths(dir, home string) {
 	for i, path := range c.SpecDirs {
@@ -51,7 +50,7 @@ func (c *Config) validateSurface() error {
 	}
 	for i, name := range c.CDI.Devices {
 		switch path := fmt.Sprintf("cdi.devices[%d]", i); {
-		case !deviceName.MatchString(name):
+		case !isDeviceName(name):
 			errs = append(errs, fieldErrorf(path, "%q is not VENDOR/CLASS=NAME, such as nvidia.com/gpu=0", name))
 		case slices.Contains(c.CDI.Devices[:i], name):
 			errs = append(errs, fieldErrorf(path, "%s is listed twice", name))
