@@ -35,11 +35,17 @@ func WriteIn(root *os.Root, name string, data []byte, mode fs.FileMode) error {
 		_ = root.Remove(temp)
 		return err
 	}
-	dir, err := root.Open(filepath.Dir(name))
+	return syncOpened(root.Open(filepath.Dir(name)))
+}
+
+// SyncDir makes the renames and removals in a folder outlast a power cut.
+func SyncDir(path string) error { return syncOpened(os.Open(path)) }
+
+func syncOpened(dir *os.File, err error) error {
 	if err != nil {
 		return err
 	}
-	// Some network file systems cannot sync a folder; the rename stands there too.
+	// Some network file systems cannot sync a folder; its changes stand there too.
 	_ = dir.Sync()
 	return dir.Close()
 }

@@ -15,17 +15,13 @@ import (
 // Stream is Write for what fill writes. Where the file system allows it, the
 // file has no name until it is whole, so a crash leaves no part of it behind.
 func Stream(path string, mode fs.FileMode, fill func(io.Writer) error) error {
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	temp := filepath.Join(dir.Name(), ".partial-"+rand.Text()[:8])
-	f, err := os.OpenFile(dir.Name(), os.O_WRONLY|unix.O_TMPFILE, mode)
+	dir := filepath.Dir(path)
+	temp := filepath.Join(dir, ".partial-"+rand.Text()[:8])
+	f, err := os.OpenFile(dir, os.O_WRONLY|unix.O_TMPFILE, mode)
 	unnamed := err == nil
 	if !unnamed {
 		if f, err = os.OpenFile(temp, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode); err != nil {
-			return &fs.PathError{Op: "write in", Path: dir.Name(), Err: errors.Unwrap(err)}
+			return &fs.PathError{Op: "write in", Path: dir, Err: errors.Unwrap(err)}
 		}
 	}
 	if err = fill(f); err == nil {
@@ -41,6 +37,5 @@ func Stream(path string, mode fs.FileMode, fill func(io.Writer) error) error {
 		_ = os.Remove(temp)
 		return err
 	}
-	_ = dir.Sync() // As in WriteIn.
-	return nil
+	return SyncDir(dir)
 }

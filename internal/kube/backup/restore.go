@@ -12,6 +12,7 @@ import (
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
 
+	"kelp/internal/atomicfile"
 	"kelp/internal/plan"
 	"kelp/internal/snapshot"
 )
@@ -53,12 +54,9 @@ func Seed(c *embed.Config) error {
 	if err := os.Rename(filepath.Join(partial, "member"), filepath.Join(c.Dir, "member")); err != nil {
 		return err
 	}
-	dir, err := os.Open(c.Dir)
-	if err != nil {
+	if err := atomicfile.SyncDir(c.Dir); err != nil {
 		return err
 	}
-	defer dir.Close()
-	_ = dir.Sync() // Some network file systems cannot sync a folder.
 	return os.Remove(partial)
 }
 

@@ -36,11 +36,5 @@ func endBirth(dir string) error {
 	} else if err != nil {
 		return err
 	}
-	folder, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	defer folder.Close()
-	_ = folder.Sync() // Some network file systems cannot sync a folder.
-	return nil
+	return atomicfile.SyncDir(dir)
 }
