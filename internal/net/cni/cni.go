@@ -81,6 +81,9 @@ func add(ctx context.Context, c *config, args *skel.CmdArgs) error {
 		HostPorts: c.RuntimeConfig.PortMappings,
 		Created:   time.Now(),
 	}
+	if _, err := c.State.Attachment(a.Link); err == nil {
+		return fmt.Errorf("the sandbox %s is connected already", args.ContainerID)
+	}
 	var err error
 	if a.Addrs, err = c.State.allocate(c.Slices, args.ContainerID, args.IfName); err != nil {
 		return err

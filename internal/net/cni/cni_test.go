@@ -135,6 +135,17 @@ func TestDelLeavesNothing(t *testing.T) {
 	}
 }
 
+func TestSecondAddChangesNothing(t *testing.T) {
+	openGate(t)
+	p := cnitest.StartPod(t, "default", "p")
+	if err := p.Add(); err == nil || !strings.Contains(err.Error(), "connected already") {
+		t.Errorf("got %v", err)
+	}
+	if err := p.Check(); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestConcurrentPodsGetDistinctAddresses(t *testing.T) {
 	openGate(t)
 	pods := make([]*cnitest.Pod, 8)
@@ -148,6 +159,9 @@ func TestConcurrentPodsGetDistinctAddresses(t *testing.T) {
 		})
 	}
 	wg.Wait()
+	if t.Failed() {
+		return
+	}
 	var seen []netip.Addr
 	for i, p := range pods {
 		for _, addr := range p.Addrs {

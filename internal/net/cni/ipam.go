@@ -2,6 +2,7 @@ package cni
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -13,6 +14,12 @@ import (
 func gateway(slice netip.Prefix) netip.Addr { return slice.Addr().Next() }
 
 func (s State) leases() (*disk.Store, error) { return disk.New("leases", string(s)) }
+
+// unsearched keeps the allocator from reading every lease, under its lock, to
+// see whether the pod has one. The pod's record says that at once.
+type unsearched struct{ *disk.Store }
+
+func (unsearched) GetByID(string, string) []net.IP { return nil }
 
 // allocate reserves one address of each slice. The allocator goes round the
 // slice, so a freed address is the last to be used again.
@@ -28,7 +35,7 @@ func (s State) allocate(slices []netip.Prefix, id, ifName string) ([]netip.Addr,
 		if err := ranges.Canonicalize(); err != nil {
 			return nil, err
 		}
-		lease, err := allocator.NewIPAllocator(&ranges, store, i).Get(id, ifName, nil)
+		lease, err := allocator.NewIPAllocator(&ranges, unsearched{store}, i).Get(id, ifName, nil)
 		if err != nil {
 			return nil, fmt.Errorf("allocate a pod address: %w", err)
 		}
