@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os/exec"
 	"slices"
 	"strings"
 	"sync"
@@ -174,6 +175,16 @@ func TestKernelAgreesWithNaive(t *testing.T) {
 	must(t, e.apply(t.Context(), compile(c)))
 	w.check(t, packets(outside, local), func(p packet) bool { return naive(c, p) })
 
+	t.Log("a table that another hand deleted")
+	must(t, deleteTables(t.Context(), e.tables...))
+	big.Ports[0].Port = new(intstr.FromInt(dnsPort))
+	c.policies[0].Spec.Ingress = []networkingv1.NetworkPolicyIngressRule{{Ports: big.Ports[:1]}}
+	must(t, e.apply(t.Context(), compile(c)))
+	must(t, deleteTables(t.Context(), e.tables...))
+	e.verify(t.Context())
+	must(t, e.apply(t.Context(), compile(c)))
+	w.check(t, packets(outside, local), func(p packet) bool { return naive(c, p) })
+
 	must(t, e.apply(t.Context(), compile(&cluster{endpoints: all})))
 	if tables := policyTables(t); len(tables) > 0 {
 		t.Errorf("with no policy, packets still pass %v", tables)
@@ -246,4 +257,40 @@ func TestControllerFailsClosed(t *testing.T) {
 	must(t, client.NetworkingV1().NetworkPolicies("a").Delete(ctx, "friends", metav1.DeleteOptions{}))
 	await("the table to go", func(now []string) bool { return len(now) == 0 })
 	expect("with no policy", stranger.Host, true)
+}
+
+func TestPodsThatStartTogetherAreAllGuarded(t *testing.T) {
+	objects := []runtime.Object{
+		&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "a"}},
+		&networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: "a", Name: "closed"}, Spec: networkingv1.NetworkPolicySpec{PolicyTypes: []direction{ingress}}},
+	}
+	var pods []*cnitest.Pod
+	for i := range 8 {
+		name := fmt.Sprint("p", i)
+		pods = append(pods, cnitest.NewPod(t, "a", name))
+		objects = append(objects, &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Namespace: "a", Name: name, UID: types.UID(name)},
+			Spec:       corev1.PodSpec{NodeName: cnitest.Plan.Name},
+		})
+	}
+	t.Cleanup(func() { must(t, new(enforcer).apply(context.Background(), ruleset{})) })
+	client := fake.NewClientset(objects...)
+	background(t, func(ctx context.Context) error {
+		return Run(ctx, cnitest.Plan, client, informers.NewSharedInformerFactory(client, 0))
+	})
+	var starts sync.WaitGroup
+	for _, p := range pods {
+		starts.Go(func() {
+			if err := p.Add(); err != nil {
+				t.Error(err)
+				return
+			}
+			// Each pod's chain lets its own address in.
+			rules, err := exec.Command("nft", "list", "ruleset").CombinedOutput()
+			if err != nil || !strings.Contains(string(rules), fmt.Sprint("ip saddr ", p.Addrs[0], " accept")) {
+				t.Errorf("%s started with no rules: %v\n%s", p.Addrs[0], err, rules)
+			}
+		})
+	}
+	starts.Wait()
 }

@@ -12,13 +12,13 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
 	corelisters "k8s.io/client-go/listers/core/v1"
@@ -44,8 +44,15 @@ type controller struct {
 	namespaces corelisters.NamespaceLister
 	policies   networkinglisters.NetworkPolicyLister
 
+	// news is closed and replaced whenever a cache changes in a way that matters.
+	news atomic.Pointer[chan struct{}]
+	// begun counts the rounds of sync.
+	begun atomic.Uint64
+
 	mu       sync.Mutex
 	enforcer enforcer
+	// applied is the latest round that succeeded.
+	applied uint64
 }
 
 // Run enforces the cluster's policies and admits new pods until ctx ends.
@@ -53,13 +60,8 @@ func Run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	pods, namespaces, policies := factory.Core().V1().Pods(), factory.Core().V1().Namespaces(), factory.Networking().V1().NetworkPolicies()
 	c := &controller{node: n, client: client, pods: pods.Lister(), namespaces: namespaces.Lister(), policies: policies.Lister()}
 
-	changed := make(chan struct{}, 1)
-	note := func(any) {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	}
+	c.news.Store(new(make(chan struct{})))
+	note := func(any) { close(*c.news.Swap(new(make(chan struct{})))) }
 	var synced []cache.InformerSynced
 	for _, informer := range []cache.SharedIndexInformer{pods.Informer(), namespaces.Informer(), policies.Informer()} {
 		_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: note, DeleteFunc: note, UpdateFunc: func(before, after any) {
@@ -82,7 +84,7 @@ func Run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	var follower sync.WaitGroup
 	defer follower.Wait()
 	defer stop()
-	follower.Go(func() { c.follow(ctx, changed) })
+	follower.Go(func() { c.follow(ctx) })
 	return cni.NodeState.ServeGate(ctx, c.admit)
 }
 
@@ -91,10 +93,11 @@ func podChanged(a, b *corev1.Pod) bool {
 		!maps.Equal(a.Labels, b.Labels) || !slices.Equal(a.Status.PodIPs, b.Status.PodIPs)
 }
 
-func (c *controller) follow(ctx context.Context, changed <-chan struct{}) {
+func (c *controller) follow(ctx context.Context) {
 	verify := time.NewTicker(verifyPeriod)
 	defer verify.Stop()
 	for {
+		changed := *c.news.Load()
 		var retry <-chan time.Time
 		if err := c.sync(ctx); err != nil && ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Cannot update the network policy rules; the previous ones stay in force")
@@ -132,32 +135,58 @@ func (c *controller) catchUp(ctx context.Context, a cni.Attachment) error {
 	if list, err := c.client.NetworkingV1().NetworkPolicies(a.Namespace).List(ctx, metav1.ListOptions{}); err == nil {
 		latest = list.Items
 	}
-	behind := func(p networkingv1.NetworkPolicy) bool {
-		cached, err := c.policies.NetworkPolicies(p.Namespace).Get(p.Name)
-		return err != nil || cached.UID != p.UID || cached.Generation < p.Generation
+	for {
+		changed := *c.news.Load()
+		if latest = slices.DeleteFunc(latest, c.hasPolicy); len(latest) == 0 && c.canJudge(a) {
+			return nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			if len(latest) > 0 {
+				return errors.New("the node has not yet seen NetworkPolicy " + latest[0].Name)
+			}
+			return nil // A pod that never shows up is held to the strictest reading.
+		}
 	}
-	// A pod that never shows up is held to the strictest reading.
-	_ = wait.PollUntilContextCancel(ctx, 5*time.Millisecond, true, func(context.Context) (bool, error) {
-		latest = slices.DeleteFunc(latest, func(p networkingv1.NetworkPolicy) bool { return !behind(p) })
-		pod, err := c.pods.Pods(a.Namespace).Get(a.Name)
-		_, namespaceErr := c.namespaces.Get(a.Namespace)
-		return len(latest) == 0 && namespaceErr == nil &&
-			err == nil && a.Is(string(pod.UID), pod.Annotations) && pod.Spec.NodeName == c.node.Name, nil
-	})
-	if len(latest) > 0 {
-		return errors.New("the node has not yet seen NetworkPolicy " + latest[0].Name)
-	}
-	return nil
 }
 
+func (c *controller) hasPolicy(p networkingv1.NetworkPolicy) bool {
+	cached, err := c.policies.NetworkPolicies(p.Namespace).Get(p.Name)
+	return err == nil && cached.UID == p.UID && cached.Generation >= p.Generation
+}
+
+// canJudge reports whether the caches have the labels of a pod and its
+// namespace, or no policy that could ask for them.
+func (c *controller) canJudge(a cni.Attachment) bool {
+	pod, podErr := c.pods.Pods(a.Namespace).Get(a.Name)
+	_, namespaceErr := c.namespaces.Get(a.Namespace)
+	if podErr == nil && namespaceErr == nil && a.Is(string(pod.UID), pod.Annotations) && pod.Spec.NodeName == c.node.Name {
+		return true
+	}
+	policies, err := c.policies.List(labels.Everything())
+	return err == nil && len(policies) == 0
+}
+
+// sync puts in force all that was known when it was called. Callers that queue
+// behind one round share the next.
 func (c *controller) sync(ctx context.Context) error {
+	stale := c.begun.Load()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.applied > stale {
+		return nil
+	}
+	round := c.begun.Add(1)
 	in, err := c.snapshot()
 	if err != nil {
 		return err
 	}
-	return c.enforcer.apply(ctx, compile(in))
+	if err := c.enforcer.apply(ctx, compile(in)); err != nil {
+		return err
+	}
+	c.applied = round
+	return nil
 }
 
 func (c *controller) snapshot() (*cluster, error) {

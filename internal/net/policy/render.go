@@ -35,16 +35,15 @@ type renderer struct {
 	sets map[string]bool
 }
 
-// render gives the two scripts that create the table. The first can take many
-// transactions, but no packet sees the table until the second, which is short.
-func render(rs ruleset, name string) (body, hooks nft.Script) {
+// render gives the script that creates the table. It can take many
+// transactions, so the hooks come last: no packet sees an unfinished chain or set.
+func render(rs ruleset, name string) *nft.Script {
 	r := renderer{table: "inet " + name, sets: map[string]bool{}}
 	r.Add("create table %s", r.table)
 	r.addSets(rs)
 	r.addGuards(rs)
-	body, r.Script = r.Script, nft.Script{}
 	r.addHooks(rs)
-	return body, r.Script
+	return &r.Script
 }
 
 func (r *renderer) addSets(rs ruleset) {
