@@ -47,7 +47,7 @@ func claims(n *plan.Node, in cluster) []claim {
 		}
 	}
 	for _, pod := range in.pods {
-		if pod.Spec.NodeName == n.Name && pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed {
+		if hasHostPorts(n, pod) {
 			all = append(all, podClaims(n, pod, in.attached)...)
 		}
 	}
@@ -63,6 +63,11 @@ func balances(n *plan.Node, s *corev1.Service) bool {
 
 func defaultBalancer(s *corev1.Service) bool {
 	return s.Spec.Type == corev1.ServiceTypeLoadBalancer && s.Spec.LoadBalancerClass == nil
+}
+
+// keepsClients reports whether the Service's pods should see their clients' addresses.
+func keepsClients(s *corev1.Service) bool {
+	return s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
 }
 
 func balancerID(s *corev1.Service, p corev1.ServicePort) string {
@@ -96,7 +101,7 @@ func serviceClaims(n *plan.Node, s *corev1.Service, endpointSlices []*discoveryv
 		if !balances(n, s) {
 			continue
 		}
-		local := s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
+		local := keepsClients(s)
 		// No other node balances, so the client's address gives way to an answer.
 		detour := local && onlyElsewhere(n, s, p, endpointSlices)
 		if detour {
@@ -139,6 +144,11 @@ func sourceRanges(s *corev1.Service) []netip.Prefix {
 		ranges = append(ranges, p)
 	}
 	return ranges
+}
+
+// hasHostPorts reports whether a pod wants ports of this node.
+func hasHostPorts(n *plan.Node, pod *corev1.Pod) bool {
+	return pod.Spec.NodeName == n.Name && pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed && len(hostPorts(pod)) > 0
 }
 
 func podClaims(n *plan.Node, pod *corev1.Pod, attached []cni.Attachment) []claim {

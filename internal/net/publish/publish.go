@@ -10,11 +10,13 @@ import (
 	"fmt"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -75,7 +77,7 @@ func run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	// Status has a loop of its own, so that a slow API server holds up no port.
 	listeners, status := make(signal, 1), make(signal, 1)
 	note := func(object any) {
-		if pod, ok := object.(*corev1.Pod); !ok || len(hostPorts(pod)) > 0 {
+		if c.matters(object) {
 			listeners.raise()
 			status.raise()
 		}
@@ -107,6 +109,20 @@ func run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	})
 	loops.Wait()
 	return nil
+}
+
+// matters reports whether a change of object can change a listener. Most pods
+// and endpoints cannot.
+func (c *controller) matters(object any) bool {
+	switch o := object.(type) {
+	case *corev1.Pod:
+		return hasHostPorts(c.node, o)
+	case *discoveryv1.EndpointSlice:
+		// A Service that is not yet in the cache brings a round of its own.
+		s, err := c.services.Services(o.Namespace).Get(o.Labels[discoveryv1.LabelServiceName])
+		return err == nil && balances(c.node, s) && keepsClients(s)
+	}
+	return true
 }
 
 // signal asks a loop for another round.
@@ -141,7 +157,9 @@ func (c *controller) syncListeners(context.Context) error {
 	in.services, errs[0] = c.services.List(labels.Everything())
 	in.slices, errs[1] = c.slices.List(labels.Everything())
 	in.pods, errs[2] = c.pods.List(labels.Everything())
-	in.attached, errs[3] = cni.NodeState.Attachments()
+	if slices.ContainsFunc(in.pods, func(pod *corev1.Pod) bool { return hasHostPorts(c.node, pod) }) {
+		in.attached, errs[3] = cni.NodeState.Attachments()
+	}
 	if err := errors.Join(errs[:]...); err != nil {
 		return err
 	}

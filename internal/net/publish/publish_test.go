@@ -11,6 +11,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/informers"
@@ -80,4 +81,26 @@ func TestFollowsTheAgent(t *testing.T) {
 	await("Published", "port 80 is open on the host at 127.0.0.1:8080", "127.0.0.1")
 	answer(ports.Result{Reason: ports.PortTaken, Problem: "it is taken", Remedy: "map it"})
 	await("PortTaken", "it is taken; map it")
+}
+
+func TestOnlySomeChangesBringARound(t *testing.T) {
+	services := informers.NewSharedInformerFactory(fake.NewClientset(), 0).Core().V1().Services()
+	local := balancer(func(s *corev1.Service) {
+		s.Name, s.Spec.ExternalTrafficPolicy = "local", corev1.ServiceExternalTrafficPolicyLocal
+	})
+	if store := services.Informer().GetStore(); store.Add(balancer()) != nil || store.Add(local) != nil {
+		t.Fatal("the cache refuses a Service")
+	}
+	sliceOf := func(service string) *discoveryv1.EndpointSlice {
+		return &discoveryv1.EndpointSlice{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Labels: map[string]string{discoveryv1.LabelServiceName: service}}}
+	}
+	c := controller{node: node, services: services.Lister()}
+	for object, want := range map[any]bool{
+		local: true, sliceOf("local"): true, sliceOf("web"): false, sliceOf("none"): false,
+		hostPortPod("dns"): true, &corev1.Pod{Spec: corev1.PodSpec{NodeName: node.Name}}: false,
+	} {
+		if c.matters(object) != want {
+			t.Errorf("%v: want %t", object, want)
+		}
+	}
 }
