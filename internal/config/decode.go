@@ -19,15 +19,21 @@ import (
 // the same tree as JSON values. The YAML library's own strict mode names Go
 // types in its errors; this one names the user's fields and lines.
 type decoder struct {
-	lines  map[string]int
-	errs   []error
-	values int
+	lines map[string]int
+	errs  []error
+	// values and bytes count the work so far, which aliases multiply.
+	values, bytes int
 }
+
+func (d *decoder) spend(bytes int) { d.values, d.bytes = d.values+1, d.bytes+bytes }
+
+func (d *decoder) exhausted() bool { return d.values > maxValues || d.bytes > maxExpandedSize }
 
 // maxErrors keeps the report on a file that is no config at all short.
 const maxErrors = 10
 
 func (d *decoder) failf(path, format string, args ...any) any {
+	d.spend(len(path))
 	if len(d.errs) < maxErrors {
 		d.errs = append(d.errs, fieldErrorf(cmp.Or(path, "the file"), format, args...))
 	}
@@ -35,18 +41,14 @@ func (d *decoder) failf(path, format string, args ...any) any {
 }
 
 func (d *decoder) value(n *yaml.Node, t reflect.Type, path string, depth int) any {
-	if d.values++; d.values > maxValues {
-		d.errs = []error{fmt.Errorf("the file expands to more than %d values", maxValues)}
+	if n.Kind == yaml.AliasNode {
+		n = n.Alias
+	}
+	if d.spend(len(path) + len(n.Value)); d.exhausted() {
 		return nil
 	}
 	if depth > maxDepth {
 		return d.failf(path, "is nested more than %d levels deep", maxDepth)
-	}
-	if n.Kind == yaml.AliasNode {
-		n = n.Alias
-	}
-	if t.Kind() == reflect.Pointer {
-		t = t.Elem()
 	}
 	text, isText := reflect.New(t).Interface().(encoding.TextUnmarshaler)
 	free := t.Kind() == reflect.Interface
@@ -68,11 +70,10 @@ func (d *decoder) mapping(n *yaml.Node, t reflect.Type, path string, depth int) 
 		return d.failf(path, "want fields (name: value), not %s", describe(n))
 	}
 	out, merged := map[string]any{}, map[string]any{}
-	for i := 0; i+1 < len(n.Content) && d.values <= maxValues; i += 2 {
+	for i := 0; i+1 < len(n.Content) && !d.exhausted(); i += 2 {
 		key, value := n.Content[i], n.Content[i+1]
 		if key.Tag == "!!merge" {
-			inherited, _ := d.value(value, t, path, depth+1).(map[string]any)
-			maps.Copy(merged, inherited)
+			d.merge(merged, value, t, path, depth+1)
 			continue
 		}
 		child := strings.TrimPrefix(path+"."+key.Value, ".")
@@ -95,6 +96,24 @@ func (d *decoder) mapping(n *yaml.Node, t reflect.Type, path string, depth int) 
 	return merged
 }
 
+// merge adds the fields that << names: one mapping, or a list in which the
+// earlier ones win.
+func (d *decoder) merge(into map[string]any, n *yaml.Node, t reflect.Type, path string, depth int) {
+	sources := []*yaml.Node{n}
+	if n.Kind == yaml.SequenceNode {
+		sources = n.Content
+	}
+	for _, source := range slices.Backward(sources) {
+		switch fields := d.value(source, t, path, depth).(type) {
+		case nil:
+		case map[string]any:
+			maps.Copy(into, fields)
+		default:
+			d.failf(path, "<< wants fields, or a list of them")
+		}
+	}
+}
+
 func (d *decoder) list(n *yaml.Node, t reflect.Type, path string, depth int) any {
 	if n.Kind != yaml.SequenceNode {
 		return d.failf(path, "want a list, not %s", describe(n))
@@ -103,7 +122,7 @@ func (d *decoder) list(n *yaml.Node, t reflect.Type, path string, depth int) any
 		t = t.Elem()
 	}
 	out := []any{}
-	for i := 0; i < len(n.Content) && d.values <= maxValues; i++ {
+	for i := 0; i < len(n.Content) && !d.exhausted(); i++ {
 		child := fmt.Sprintf("%s[%d]", path, i)
 		d.lines[child] = n.Content[i].Line
 		out = append(out, d.value(n.Content[i], t, child, depth+1))

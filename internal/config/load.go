@@ -18,9 +18,10 @@ import (
 // The limits of a config file.
 const (
 	MaxSize = 1 << 20
-	// maxDepth and maxValues also bound what aliases expand to.
-	maxDepth  = 32
-	maxValues = 100_000
+	// These bound what aliases expand to. A value's size includes its path.
+	maxDepth        = 32
+	maxValues       = 100_000
+	maxExpandedSize = 16 << 20
 )
 
 // Load reads and checks the file at path. Relative paths in it start at its
@@ -54,6 +55,9 @@ func Read(r io.Reader, name, dir, home string) (Config, error) {
 	var c Config
 	d := decoder{lines: map[string]int{}}
 	tree := d.value(root, reflect.TypeFor[Config](), "", 0)
+	if d.exhausted() {
+		return Config{}, fmt.Errorf("%s: the file expands to more than %d values or %d MiB", name, maxValues, maxExpandedSize>>20)
+	}
 	// A file of another kind or version would otherwise be faulted field by field.
 	if fields, ok := tree.(map[string]any); ok {
 		err = checkHeader(fields["apiVersion"], fields["kind"])

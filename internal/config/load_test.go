@@ -78,10 +78,29 @@ func TestVariantsReadAsTheCleanFile(t *testing.T) {
 	}
 }
 
+func TestAMergeTakesAList(t *testing.T) {
+	got, err := read(header + `apiServer: {flags: &a {v: first, a: a}}
+scheduler: {flags: &b {v: second, b: b}}
+kubelet:
+  flags: {<<: [*a, *b], b: own}
+  config: {free: {<<: [*a, *b], b: own}}
+`)
+	want := Kubelet{
+		Flags:  Flags{"v": "first", "a": "a", "b": "own"},
+		Config: map[string]any{"free": map[string]any{"v": "first", "a": "a", "b": "own"}},
+	}
+	if err != nil || !reflect.DeepEqual(got.Kubelet, want) {
+		t.Errorf("got %+v, %v", got.Kubelet, err)
+	}
+}
+
 func TestFaultsAreNamed(t *testing.T) {
 	bomb := header + "kubelet:\n  config:\n    a0: &a0 [x, x, x, x, x, x, x, x, x, x]\n"
 	for i := 1; i < 12; i++ {
 		bomb += fmt.Sprintf("    a%d: &a%[1]d [%s]\n", i, strings.Repeat(fmt.Sprintf("*a%d, ", i-1), 10))
+	}
+	repeated := func(anchored string) string {
+		return "kubelet: {config: {a: &a " + anchored + ", b: [" + strings.Repeat("*a, ", 2000) + "]}}\n" + header
 	}
 	for _, c := range []struct{ text, want string }{
 		{"", "kelp.yaml: the file is empty"},
@@ -114,6 +133,10 @@ func TestFaultsAreNamed(t *testing.T) {
 		{header + "kubelet: {config: {a: .inf}}", "not a finite number"},
 		{header + "kubelet: {config: {a: " + strings.Repeat("[", 40) + strings.Repeat("]", 40) + "}}", "more than 32 levels"},
 		{header + "kubelet: {config: &loop {a: *loop}}", "more than 32 levels"},
+		{repeated(strings.Repeat("x", 10_000)), "or 16 MiB"},
+		{repeated("{" + strings.Repeat("k: 1, ", 100) + "}"), "more than 100000 values"},
+		{header + "kubelet: {config: {a: {<<: 3}}}", "kubelet.config.a: << wants fields"},
+		{header + "mounts: [{host: ~}]", `write "~" in quotes`},
 		{bomb, "more than 100000 values"},
 		{header + strings.Repeat("#", MaxSize), "at most 1048576 bytes"},
 	} {

@@ -85,7 +85,7 @@ func (m Mount) Check() error {
 	covers := func(p string) bool { return subpath.Within(p, m.Node) }
 	switch {
 	case m.Host == "":
-		return errors.New("host is required")
+		return errors.New(`host is required; for your home write "~" in quotes, since YAML reads a bare ~ as nothing`)
 	case strings.ContainsRune(m.Host+m.Node, 0):
 		return errors.New("a path has a NUL byte")
 	case !filepath.IsAbs(m.Node):

@@ -74,9 +74,6 @@ func configSchema(sourceDir string) (*jsonschema.Schema, error) {
 }
 
 func (b *schemaBuilder) of(t reflect.Type) *jsonschema.Schema {
-	if t.Kind() == reflect.Pointer {
-		t = t.Elem()
-	}
 	switch v := reflect.New(t).Elem(); {
 	case reflect.PointerTo(t).Implements(reflect.TypeFor[encoding.TextUnmarshaler]()), t.Kind() == reflect.String:
 		return &jsonschema.Schema{Types: []string{"string"}}
@@ -86,8 +83,6 @@ func (b *schemaBuilder) of(t reflect.Type) *jsonschema.Schema {
 		return &jsonschema.Schema{Types: []string{"integer"}, Minimum: new(0.0), Maximum: new(float64(uint64(1)<<t.Bits() - 1))}
 	case v.CanInt():
 		return &jsonschema.Schema{Types: []string{"integer"}}
-	case v.CanFloat():
-		return &jsonschema.Schema{Types: []string{"number"}}
 	case t.Kind() == reflect.Slice:
 		return &jsonschema.Schema{Types: []string{"array", "null"}, Items: b.of(t.Elem())}
 	case t.Kind() == reflect.Map:
