@@ -61,7 +61,9 @@ func (c *Config) Validate() error {
 		c.Network.validate(),
 		c.Images.validate(),
 		c.validateUserNamespaces(),
-		c.validateSurface(),
+		c.GVisor.UserNamespaceAnnotation.validate(),
+		c.validateRuntime(),
+		c.CDI.validate(),
 		c.validateComponents(),
 	)
 }
@@ -77,4 +79,8 @@ func (e *FieldError) Error() string { return e.Path + ": " + e.Problem }
 
 func fieldErrorf(path, format string, args ...any) error {
 	return &FieldError{Path: path, Problem: fmt.Sprintf(format, args...)}
+}
+
+func tooMany(path string, entries, limit int) error {
+	return fieldErrorf(path, "has %d entries, and the limit is %d", entries, limit)
 }

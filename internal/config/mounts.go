@@ -102,7 +102,7 @@ const maxMounts = 256
 
 func (c *Config) validateMounts() error {
 	if len(c.Mounts) > maxMounts {
-		return fieldErrorf("mounts", "has %d entries, and the limit is %d", len(c.Mounts), maxMounts)
+		return tooMany("mounts", len(c.Mounts), maxMounts)
 	}
 	var errs []error
 	seen := map[string]bool{}

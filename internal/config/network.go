@@ -89,7 +89,7 @@ func (n *Network) validate() error {
 		{"denyEgress", len(n.DenyEgress)}, {"allowEgress", len(n.AllowEgress)},
 	} {
 		if list.size > maxNetworkList {
-			return fieldErrorf("network."+list.name, "has %d entries, and the limit is %d", list.size, maxNetworkList)
+			return tooMany("network."+list.name, list.size, maxNetworkList)
 		}
 	}
 	return errors.Join(n.validateRanges(), n.validatePublishing(), n.validateEgress(), n.validateDriver())

@@ -1,56 +1,21 @@
 package config
 
-import "errors"
-
-// Bounds of UserNamespaces.
+// The values of Config.Runtime.
 const (
-	// DefaultIDsPerPod covers the IDs that images use.
-	DefaultIDsPerPod = 65536
-	minIDsPerPod     = 128
-	maxIDsPerPod     = 1 << 30
-	// MaxIDBlocks is more than the pods that any node runs.
-	MaxIDBlocks = 65536
+	Runc = "runc"
+	Crun = "crun"
 )
 
-// UserNamespaces configures the blocks of IDs that pods with hostUsers: false
-// get. IDs are numbered as in the node, where the user's subordinate IDs
-// start at 1. A pod that already has a block keeps it when these change.
-type UserNamespaces struct {
-	// IDsPerPod is the size of a block, from 128 to 2³⁰; the default is 65536. A
-	// cluster in a pod needs a larger one.
-	IDsPerPod uint32 `json:"idsPerPod,omitempty"`
-	// FirstID is where the blocks start: by default 65536, or IDsPerPod if that is
-	// larger. The IDs below are left to other pods.
-	FirstID uint32 `json:"firstID,omitempty"`
-	// MaxBlocks is the most blocks to use. The default is all that fit.
-	MaxBlocks uint32 `json:"maxBlocks,omitempty"`
-	// DisableIDMappedMounts makes kelp copy images and change volumes' owners
-	// even where the kernel could map them.
-	DisableIDMappedMounts bool `json:"disableIDMappedMounts,omitempty"`
+// Sysctls says what becomes of a pod's sysctl that cannot be set here.
+type Sysctls struct {
+	// DropUnsupported removes it from a new pod, with a warning to the client. One
+	// that could be set, but that the kubelet does not allow, still fails.
+	DropUnsupported bool `json:"dropUnsupported,omitempty"`
 }
 
-// Size is IDsPerPod, or its default.
-func (u UserNamespaces) Size() uint32 {
-	if u.IDsPerPod == 0 {
-		return DefaultIDsPerPod
+func (c *Config) validateRuntime() error {
+	if c.Runtime != "" && c.Runtime != Runc && c.Runtime != Crun {
+		return fieldErrorf("runtime", "is %s or %s, not %q; a pod gets gVisor with runtimeClassName: gvisor", Runc, Crun, c.Runtime)
 	}
-	return u.IDsPerPod
-}
-
-func (c *Config) validateUserNamespaces() error {
-	var errs []error
-	u := c.UserNamespaces
-	if u.Size() < minIDsPerPod || u.Size() > maxIDsPerPod {
-		errs = append(errs, fieldErrorf("userNamespaces.idsPerPod", "%d is not from %d to %d", u.IDsPerPod, minIDsPerPod, maxIDsPerPod))
-	}
-	if u.FirstID != 0 && u.FirstID < u.Size() {
-		errs = append(errs, fieldErrorf("userNamespaces.firstID", "%d lies in the node's own first block; use %d or more", u.FirstID, u.Size()))
-	}
-	if u.MaxBlocks > MaxIDBlocks {
-		errs = append(errs, fieldErrorf("userNamespaces.maxBlocks", "%d is more than %d", u.MaxBlocks, MaxIDBlocks))
-	}
-	if _, set := c.Kubelet.Config["userNamespaces"]; set {
-		errs = append(errs, fieldErrorf("kubelet.config.userNamespaces", "kelp gives pods their IDs, not the kubelet; use userNamespaces.idsPerPod"))
-	}
-	return errors.Join(errs...)
+	return nil
 }

@@ -33,6 +33,9 @@ const (
 	WorkerAddonsGroup = "kelp:workers"
 )
 
+// AdminUser is the name in Admin's certificate.
+const AdminUser = "kelp-admin"
+
 // The user names of Kubelet and NodeAddons, before the node's name.
 const (
 	KubeletUser    = "system:node:"

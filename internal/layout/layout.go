@@ -27,11 +27,16 @@ const (
 	AgentSocketName = "agent.sock"
 	// RegistrySocketName is where image pulls reach the host's loopback.
 	RegistrySocketName = "registry.sock"
+	// MeshSocketName is where the host learns of the other nodes, if there can be any.
+	MeshSocketName = "mesh.sock"
 
 	// Run is for the components' own short-lived files.
 	Run              = "/run/kelp"
 	ContainerdState  = "/run/containerd"
 	ContainerdSocket = ContainerdState + "/containerd.sock"
+	// EtcdSocket and ContainerdMetricsSocket answer /metrics.
+	EtcdSocket              = Run + "/etcd.sock"
+	ContainerdMetricsSocket = Run + "/containerd-metrics.sock"
 
 	FlexVolumes = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec"
 
@@ -63,6 +68,11 @@ const (
 const (
 	APIPort     = 6443
 	KubeletPort = 10250
+	// NodeAPIPort is where a node serves images and metrics; see package nodeapi.
+	NodeAPIPort = 10247
 	// EtcdPeerPort is open only where other hosts can join.
 	EtcdPeerPort = 2380
 )
+
+// MeshLink is the interface that leads to the other nodes, if there can be any.
+const MeshLink = "mesh0"

@@ -5,13 +5,10 @@ import (
 	"testing"
 )
 
-func TestSurfaceFields(t *testing.T) {
-	read := func(text string) (Config, error) {
-		return Read(strings.NewReader("apiVersion: kelp/v1\n"+text), "kelp.yaml", "/project", "/home/ann")
-	}
+func TestRuntimesAndDevices(t *testing.T) {
 	pool := func(fields string) string { return "gvisor: {userNamespaceAnnotation: {" + fields + "}}" }
-	c, err := read(pool("enabled: true") + "\nruntime: crun\ncdi: {devices: [nvidia.com/gpu=0:1], specDirs: [~/cdi]}")
-	if p := c.GVisor.UserNamespaceAnnotation; err != nil || p.Size() != 65536 || p.Slots() != 1000 || c.CDI.SpecDirs[0] != "/home/ann/cdi" {
+	c, err := read(header + pool("enabled: true") + "\nruntime: crun\ncdi: {devices: [nvidia.com/gpu=0:1], specDirs: [~/cdi]}")
+	if p := c.GVisor.UserNamespaceAnnotation; err != nil || p.Size() != 65536 || p.Slots() != 1000 || c.CDI.SpecDirs[0] != "/home/u/cdi" {
 		t.Errorf("got %+v, %v", c, err)
 	}
 	for text, want := range map[string]string{
@@ -24,7 +21,7 @@ func TestSurfaceFields(t *testing.T) {
 		"cdi: {devices: [gpu]}":                      "cdi.devices[0]",
 		"cdi: {devices: [a.b/c=d, a.b/c=d]}":         "listed twice",
 	} {
-		if _, err := read(text); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := read(header + text); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want an error with %q", text, err, want)
 		}
 	}
