@@ -38,6 +38,9 @@ func TestHostsAreJudgedWithCauseAndRemedy(t *testing.T) {
 		"AppArmor, and a path with syntax": {func(c *Capabilities) {
 			c.Namespaces, c.NamespaceSwitch, c.Policy.Program = "permission denied", Switch{apparmorSwitch, "0"}, "/home/ann/**"
 		}, true, "AppArmor restricts", `"/{usr/bin/kelp,usr/local/bin/kelp}"`},
+		"AppArmor, and a path that ends like a usual one": {func(c *Capabilities) {
+			c.Namespaces, c.NamespaceSwitch, c.Policy.Program = "permission denied", Switch{apparmorSwitch, "0"}, "/local/bin/kelp"
+		}, true, "AppArmor restricts", `,local/bin/kelp}"`},
 		"no veth": {func(c *Capabilities) { c.Inside.Network = "no veth; ask an admin to run: modprobe veth" }, true, "no veth", "Required modprobe veth\n"},
 		"no tproxy": {func(c *Capabilities) {
 			c.Inside.Network, c.Inside.NetworkFallback = "slower; an admin can run: modprobe nft_tproxy", true

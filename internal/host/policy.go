@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -90,14 +91,14 @@ var plainPath = regexp.MustCompile(`^[A-Za-z0-9/._+ -]+$`)
 // apparmorProfile allows kelp by the path of its file, which an upgrade keeps.
 // The programs that it unpacks inherit the profile.
 func (p Policy) apparmorProfile() string {
-	paths := "/usr/bin/kelp,/usr/local/bin/kelp"
-	if plainPath.MatchString(p.Program) && !strings.Contains(paths, p.Program) {
-		paths += "," + p.Program
+	paths := []string{"usr/bin/kelp", "usr/local/bin/kelp"}
+	if own := strings.TrimPrefix(p.Program, "/"); plainPath.MatchString(own) && !slices.Contains(paths, own) {
+		paths = append(paths, own)
 	}
 	return fmt.Sprintf(`abi <abi/4.0>,
 include <tunables/global>
 profile kelp "/{%s}" flags=(unconfined) {
   userns,
 }
-`, strings.ReplaceAll(paths[1:], ",/", ","))
+`, strings.Join(paths, ","))
 }
