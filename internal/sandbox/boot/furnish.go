@@ -115,13 +115,14 @@ func writeFile(path string, file plan.File) error {
 	return os.WriteFile(path, file.Data, mode)
 }
 
-// placeMounts binds the user's mounts to their paths, outer ones first.
+// placeMounts binds the user's mounts to their paths, outer ones first. Of two
+// at one path, the later lies on top.
 func placeMounts(mounts []config.Mount) error {
 	order := make([]int, len(mounts))
 	for i := range order {
 		order[i] = i
 	}
-	slices.SortFunc(order, func(a, b int) int { return len(mounts[a].Node) - len(mounts[b].Node) })
+	slices.SortStableFunc(order, func(a, b int) int { return len(mounts[a].Node) - len(mounts[b].Node) })
 	for _, i := range order {
 		if err := mount.Bind(sandbox.StagedMount(i), mounts[i].Node); err != nil {
 			return fmt.Errorf("mount %s: %w", mounts[i], err)
