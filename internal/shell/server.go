@@ -98,7 +98,7 @@ func (s *Server) session(ctx context.Context, f *framer) (int, error) {
 	select {
 	case status = <-exited:
 	case <-ctx.Done():
-		// The leader is not yet reaped, so its group is still this command's.
+		// No exit has been reported, so the group is still this command's.
 		_ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL)
 		status = <-exited
 	}

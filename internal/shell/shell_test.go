@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	"kelp/internal/supervise"
 )
@@ -44,7 +45,6 @@ func TestStreamsAndExitCodes(t *testing.T) {
 		"large":        {sh("cat; echo e >&2; exit 3"), string(large), string(large), "e\n", 3},
 		"unread input": {sh("echo o"), string(large), "o\n", "", 0},
 		"signal":       {sh("kill -TERM $$"), "", "", "", 143},
-		"background":   {sh("sleep 3 & echo o"), "", "o\n", "", 0},
 		"missing":      {Request{Args: []string{"nothing-such"}}, "", "", "kelp: nothing-such: no such command in the node\n", 127},
 		"terminal":     {onTerminal, "", "7 9\r\nvt100\r\n", "", 0},
 	} {
@@ -53,6 +53,19 @@ func TestStreamsAndExitCodes(t *testing.T) {
 		if err != nil || code != c.code || stdout.String() != c.stdout || stderr.String() != c.stderr {
 			t.Errorf("%s: code %d, %v, stdout %.40q, stderr %q", name, code, err, stdout.String(), stderr.String())
 		}
+	}
+}
+
+func TestAChildInTheBackgroundDoesNotHoldTheSession(t *testing.T) {
+	// cat keeps the output open for as long as the session keeps the input open.
+	req := Request{Args: []string{"sh", "-c", "exec 3<&0; cat <&3 & echo o"}}
+	stdin, keepOpen := io.Pipe()
+	defer keepOpen.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	var out bytes.Buffer
+	if code, err := Run(ctx, dial(t), req, Streams{Stdin: stdin, Stdout: &out, Stderr: &out}); err != nil || code != 0 || out.String() != "o\n" {
+		t.Errorf("code %d, %v, output %q", code, err, &out)
 	}
 }
 
