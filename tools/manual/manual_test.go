@@ -104,6 +104,8 @@ func TestManPagesAndCompletions(t *testing.T) {
 	for name, want := range map[string]string{
 		"man/man1/kelp.1":                     "kelp-up(1)",
 		"man/man1/kelp-image-load.1":          `"Jan 1970" "kelp v1"`,
+		"man/man1/kelp-up.1":                  ".TP\n" + `\fB\-\-config\fP \fIfile\fP` + "\n",
+		"man/man1/kelp-down.1":                "(default kelp)\n",
 		"bash-completion/completions/kelp":    "__start_kelp",
 		"zsh/site-functions/_kelp":            "#compdef kelp",
 		"fish/vendor_completions.d/kelp.fish": "complete -c kelp",

@@ -22,8 +22,9 @@ func writeShare(dir, version string, date time.Time) error {
 	}
 	root := cli.Tree()
 	root.DisableAutoGenTag = true
+	header := doc.GenManHeader{Section: "1", Date: &date, Source: "kelp " + version, Manual: "kelp manual"}
 	err := errors.Join(
-		doc.GenManTree(root, &doc.GenManHeader{Section: "1", Date: &date, Source: "kelp " + version, Manual: "kelp manual"}, folder("man/man1")),
+		writeManPages(root, header, folder("man/man1")),
 		root.GenBashCompletionFileV2(folder("bash-completion/completions")+"/kelp", true),
 		root.GenZshCompletionFile(folder("zsh/site-functions")+"/_kelp"),
 		root.GenFishCompletionFile(folder("fish/vendor_completions.d")+"/kelp.fish", true),
