@@ -5,6 +5,8 @@ ARCHES ?= amd64 arm64
 # The most that the file may weigh, in millions of bytes.
 SIZE_BUDGET := 100
 SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
+# The .deb's, as NAME <ADDRESS>. Like the date, it follows from the commit.
+MAINTAINER ?= $(shell git log -1 --format='%an <%ae>' 2>/dev/null)
 
 TO = $(DESTDIR)$(PREFIX)
 # Below PREFIX. Nothing goes to share/kelp, which in ~/.local is kelp's state.
@@ -37,6 +39,8 @@ dist:
 	for arch in $(ARCHES); do $(MAKE) package ARCH=$$arch || exit; done
 	cd dist && LC_ALL=C sha256sum -- $$(LC_ALL=C ls) >SHA256SUMS
 
+# Through the environment, a name may have quotes.
+package: export MAINTAINER := $(MAINTAINER)
 package:
 	rm -rf $(BUILD)/root
 	$(MAKE) test-size install DESTDIR=$(BUILD)/root PREFIX=/usr

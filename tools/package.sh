@@ -1,11 +1,16 @@
 #!/bin/sh
-# Makes a tarball and a .deb of an installed tree. The same tree and
-# SOURCE_DATE_EPOCH give the same bytes.
+# Makes a tarball and a .deb of an installed tree. The same tree,
+# SOURCE_DATE_EPOCH and MAINTAINER give the same bytes.
 # Usage: package.sh ROOT VERSION ARCH OUTPUT, where ROOT holds usr/bin/kelp.
 set -eu
 root=$1 version=$2 arch=$3 out=$4
 name=kelp-$version-linux-$arch
 export LC_ALL=C
+
+if ! printf %s "${MAINTAINER:-}" | grep -qzxE '[^<>[:cntrl:]]+ <[^<>[:space:]]+@[^<>[:space:]]+>'; then
+	echo "the .deb needs a maintainer, not '${MAINTAINER:-}'; give make MAINTAINER='NAME <ADDRESS>'" >&2
+	exit 1
+fi
 
 chmod -R u=rwX,go=rX "$root"
 tar --create --directory "$root/usr" --transform "s|^\.|$name|" --format gnu --sort name \
@@ -28,7 +33,7 @@ cat >"$root/DEBIAN/control" <<EOF
 Package: kelp
 Version: $debian
 Architecture: $arch
-Maintainer: The kelp project <kelp@localhost>
+Maintainer: $MAINTAINER
 Installed-Size: $(find "$root/usr" -type f -printf '%s\n' | awk '{ kib += int($1 / 1024) + 1 } END { print kib }')
 Recommends: uidmap, ca-certificates
 Section: admin
