@@ -113,6 +113,16 @@ func TestEachInstallationRunsAPod(t *testing.T) {
 	}
 }
 
+func TestUninstallRemovesWhatInstallMadeAndNoMore(t *testing.T) {
+	prefix := filepath.Join(t.TempDir(), "a prefix")
+	// In ~/.local, share/kelp holds the user's clusters.
+	const others = "bin/other share/doc/other/README share/kelp/clusters/kelp/cluster.json share/man/man1/kelpie.1"
+	run(t, fromClone, fmt.Sprintf(`cp -r prefix %[1]q; test -x %[1]q/bin/kelp
+		for file in %[2]s; do install -D /dev/null %[1]q/$file; done
+		for time in first again; do make -C ../.. uninstall DESTDIR= PREFIX=%[1]q; done
+		cd %[1]q; echo "left: $(find * ! -type d | LC_ALL=C sort | xargs);"`, prefix, others), "left: "+others+";")
+}
+
 // Emulation has no namespaces to give, so this only starts the programs.
 func TestTheOtherArchitectureStartsUnderEmulation(t *testing.T) {
 	for arch, qemu := range map[string]string{"amd64": "qemu-x86_64", "arm64": "qemu-aarch64"} {
