@@ -13,7 +13,7 @@ import (
 
 // Pack writes program to w, followed by the files of tree as its payload. The
 // same input gives the same bytes.
-func Pack(w io.Writer, program io.Reader, tree fs.FS, level zstd.EncoderLevel) error {
+func Pack(w io.Writer, program io.Reader, tree fs.FS) error {
 	offset, err := io.Copy(w, program)
 	if err != nil {
 		return err
@@ -21,7 +21,7 @@ func Pack(w io.Writer, program io.Reader, tree fs.FS, level zstd.EncoderLevel) e
 	archive := zip.NewWriter(w)
 	archive.SetOffset(offset)
 	archive.RegisterCompressor(zstd.ZipMethodWinZip, func(w io.Writer) (io.WriteCloser, error) {
-		return zstd.NewWriter(w, zstd.WithEncoderLevel(level))
+		return zstd.NewWriter(w)
 	})
 	digest := sha256.New()
 	err = fs.WalkDir(tree, ".", func(name string, entry fs.DirEntry, err error) error {

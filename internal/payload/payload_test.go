@@ -11,14 +11,12 @@ import (
 	"syscall"
 	"testing"
 	"testing/fstest"
-
-	"github.com/klauspost/compress/zstd"
 )
 
 func packed(t *testing.T, content []byte) []byte {
 	var out bytes.Buffer
 	tree := fstest.MapFS{"bin/tool": {Data: content, Mode: 0o700}, "licenses/tool": {Data: []byte("free"), Mode: 0o600}}
-	if err := Pack(&out, strings.NewReader("the program"), tree, zstd.SpeedFastest); err != nil {
+	if err := Pack(&out, strings.NewReader("the program"), tree); err != nil {
 		t.Fatal(err)
 	}
 	return out.Bytes()

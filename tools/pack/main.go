@@ -3,29 +3,24 @@ package main
 
 import (
 	"errors"
-	"flag"
 	"fmt"
 	"os"
-
-	"github.com/klauspost/compress/zstd"
 
 	"kelp/internal/payload"
 )
 
 func main() {
-	level := flag.Int("level", 3, "zstd level")
-	flag.Parse()
-	if flag.NArg() != 3 {
-		fmt.Fprintln(os.Stderr, "usage: pack [-level N] PROGRAM FOLDER OUTPUT")
+	if len(os.Args) != 4 {
+		fmt.Fprintln(os.Stderr, "usage: pack PROGRAM FOLDER OUTPUT")
 		os.Exit(2)
 	}
-	if err := pack(flag.Arg(0), flag.Arg(1), flag.Arg(2), zstd.EncoderLevelFromZstd(*level)); err != nil {
+	if err := pack(os.Args[1], os.Args[2], os.Args[3]); err != nil {
 		fmt.Fprintln(os.Stderr, "pack:", err)
 		os.Exit(1)
 	}
 }
 
-func pack(program, folder, output string, level zstd.EncoderLevel) error {
+func pack(program, folder, output string) error {
 	in, err := os.Open(program)
 	if err != nil {
 		return err
@@ -35,7 +30,7 @@ func pack(program, folder, output string, level zstd.EncoderLevel) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(payload.Pack(out, in, os.DirFS(folder), level), out.Close()); err != nil {
+	if err := errors.Join(payload.Pack(out, in, os.DirFS(folder)), out.Close()); err != nil {
 		return err
 	}
 	return os.Rename(out.Name(), output)
