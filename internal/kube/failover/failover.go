@@ -60,6 +60,15 @@ func (r *Relay) use(server netip.AddrPort) {
 	klog.InfoS("Using an API server", "address", server)
 }
 
+// move changes servers, unless SetServers has dropped either since they were checked.
+func (r *Relay) move(from, to netip.AddrPort) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.current.server == from && slices.Contains(r.servers, to) {
+		r.use(to)
+	}
+}
+
 // Serve relays until ctx ends. SetServers must have been called.
 func (r *Relay) Serve(ctx context.Context, listener net.Listener) error {
 	defer context.AfterFunc(ctx, func() { listener.Close() })()
@@ -110,9 +119,7 @@ func (r *Relay) watch(ctx context.Context) {
 		r.mu.Unlock()
 		if len(servers) > 1 && !ready(current) {
 			if i := slices.IndexFunc(servers, func(s netip.AddrPort) bool { return s != current && ready(s) }); i >= 0 {
-				r.mu.Lock()
-				r.use(servers[i])
-				r.mu.Unlock()
+				r.move(current, servers[i])
 			}
 		}
 		select {

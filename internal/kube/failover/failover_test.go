@@ -75,3 +75,22 @@ func TestAServerThatIsNotReadyIsLeft(t *testing.T) {
 	wantClosed(old)
 	connect("a")
 }
+
+func TestAServerThatIsDroppedWhileItIsCheckedIsNotUsed(t *testing.T) {
+	a, b := netip.MustParseAddrPort("192.0.2.1:1"), netip.MustParseAddrPort("192.0.2.2:1")
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	r := &Relay{}
+	r.Check = func(_ context.Context, s netip.AddrPort) error {
+		if s == a {
+			return errors.New("not ready")
+		}
+		r.SetServers([]netip.AddrPort{a})
+		cancel()
+		return nil
+	}
+	r.SetServers([]netip.AddrPort{a, b})
+	if r.watch(ctx); r.current.server != a {
+		t.Errorf("it uses %v, and the only server is %v", r.current.server, a)
+	}
+}
