@@ -48,6 +48,10 @@ func family(root string) string {
 	return "other"
 }
 
+// anyFamily matches every family, but not the hidden file of a write that is
+// under way or was cut short.
+const anyFamily = "[^.]*"
+
 func hash(s string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(s)))[:32] }
 
 // use makes the volume at root the pod's, unless a pod with other IDs runs on it.
@@ -116,7 +120,7 @@ func (c *claims) restore(root string) error {
 
 // forgetDeleted removes the records of volumes that no longer exist.
 func (c *claims) forgetDeleted() {
-	records, _ := holdings(c.records, "*") // The volume's next pod reports a bad one.
+	records, _ := holdings(c.records, anyFamily) // The volume's next pod reports a bad one.
 	for file, r := range records {
 		if _, err := os.Lstat(r.Path); errors.Is(err, os.ErrNotExist) {
 			_ = os.Remove(file) // The next start tries again.
@@ -130,7 +134,9 @@ func holdings(dir, family string) (map[string]holding, error) {
 	all := map[string]holding{}
 	for _, file := range files {
 		var h holding
-		if err := read(file, &h); err != nil {
+		if err := read(file, &h); errors.Is(err, os.ErrNotExist) {
+			continue // It was removed meanwhile.
+		} else if err != nil {
 			return nil, err
 		}
 		all[file] = h

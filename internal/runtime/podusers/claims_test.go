@@ -98,3 +98,19 @@ func TestVolumesInsideEachOtherAreOneClaim(t *testing.T) {
 	delete(running, "a")
 	use("plain", 0, y, true, [3]uint32{})
 }
+
+func TestAWriteThatWasCutShortIsNoRecord(t *testing.T) {
+	c := &claims{records: t.TempDir()}
+	kept, deleted := t.TempDir(), t.TempDir()+"/deleted"
+	if err := errors.Join(
+		write(c.records+"/other-kept", holding{Path: kept}),
+		write(c.records+"/other-deleted", holding{Path: deleted}),
+		os.WriteFile(c.records+"/.other-kept.ABCDEFGH", nil, 0o600),
+	); err != nil {
+		t.Fatal(err)
+	}
+	c.forgetDeleted()
+	if all, err := holdings(c.records, anyFamily); err != nil || len(all) != 1 || all[c.records+"/other-kept"].Path != kept {
+		t.Errorf("got %v, %v", all, err)
+	}
+}

@@ -11,7 +11,7 @@ const claimRecords = layout.IDs + "/claims"
 // ShiftedVolumes returns the volumes whose files have the IDs of a pod's block,
 // by their paths.
 func ShiftedVolumes() (map[string]idpool.Block, error) {
-	records, err := holdings(claimRecords, "*")
+	records, err := holdings(claimRecords, anyFamily)
 	shifted := map[string]idpool.Block{}
 	for _, r := range records {
 		shifted[r.Path] = r.Block
