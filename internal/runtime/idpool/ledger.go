@@ -16,8 +16,12 @@ import (
 // LeasesFile is the ledger's record, in its folder.
 const LeasesFile = "leases.json"
 
-// ErrExhausted means that every block of a pool is taken.
-var ErrExhausted = errors.New("no block of IDs is free")
+var (
+	// ErrExhausted means that every block of a pool is taken.
+	ErrExhausted = errors.New("no block of IDs is free")
+	// ErrGone means that an owner's anchor does not exist.
+	ErrGone = errors.New("it is gone")
+)
 
 // Lease is a block that is in use.
 type Lease struct {
@@ -38,8 +42,11 @@ type Ledger string
 // Acquire returns the owner's lease, first giving it the pool's lowest free
 // block if it has none.
 func (l Ledger) Acquire(ctx context.Context, pool Pool, owner, anchor string) (lease Lease, err error) {
-	if _, err := os.Lstat(anchor); err != nil {
-		return Lease{}, fmt.Errorf("give IDs to %s, which is gone: %w", owner, err)
+	if _, err = os.Lstat(anchor); errors.Is(err, os.ErrNotExist) {
+		err = ErrGone
+	}
+	if err != nil {
+		return Lease{}, fmt.Errorf("give IDs to %s: %w", owner, err)
 	}
 	err = l.update(ctx, func(leases []Lease) ([]Lease, error) {
 		if i := slices.IndexFunc(leases, func(l Lease) bool { return l.Owner == owner }); i >= 0 {

@@ -2,7 +2,6 @@ package podusers
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"os"
 	"path/filepath"
@@ -28,14 +27,11 @@ func (m *Manager) followSandbox(ctx context.Context, p *pod) (err error) {
 
 	var last idpool.Block
 	path := filepath.Join(p.dir, "sandbox-ids")
-	data, err := os.ReadFile(path)
-	if err == nil {
-		err = json.Unmarshal(data, &last)
-	} else if errors.Is(err, os.ErrNotExist) {
-		err = nil
-	}
-	if err != nil || last == p.block {
+	if err := read(path, &last); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
+	}
+	if last == p.block {
+		return nil
 	}
 	if last.Size > 0 {
 		own := []string{p.dir + "/etc-hosts"}

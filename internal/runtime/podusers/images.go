@@ -19,7 +19,7 @@ import (
 	"kelp/internal/runtime/owners"
 )
 
-// copyLife is how long an unused copy of an image is kept for the block's next pod.
+// copyLife is how long a new copy of an image is kept even if no container uses it.
 const copyLife = 10 * time.Minute
 
 // snapshotter makes the roots of containers with user namespaces. Upstream

@@ -4,7 +4,9 @@
 //
 // The kubelet draws its blocks from all 2³² IDs, most of which a rootless node
 // lacks, and wants room for one for every pod. So its choice is taken only as
-// the wish for a user namespace, and replaced.
+// the wish for a user namespace, and replaced. No other caller gets one: nothing
+// would say when its IDs are free again, and files can be shifted only into IDs
+// above those that they stand for.
 package podusers
 
 import (
@@ -134,17 +136,23 @@ func (m *Manager) Intercept(ctx context.Context, req any, info *grpc.UnaryServer
 func (m *Manager) admit(ctx context.Context, config *cri.PodSandboxConfig) (*pod, error) {
 	meta := config.GetMetadata()
 	p := &pod{name: meta.GetNamespace() + "/" + meta.GetName(), dir: filepath.Join(layout.KubeletRoot, "pods", meta.GetUid())}
-	userns := config.GetLinux().GetSecurityContext().GetNamespaceOptions().GetUsernsOptions()
-	if userns == nil || userns.Mode != cri.NamespaceMode_POD {
+	if !Wanted(config) {
 		return p, nil
+	}
+	userns := usernsOf(config)
+	if err := checkMappings(userns); err != nil {
+		return nil, err
 	}
 	m.ledgerMu.Lock()
 	defer m.ledgerMu.Unlock()
 	// The kubelet keeps this file for exactly as long as it holds the pod's IDs.
 	lease, err := m.ledger.Acquire(ctx, m.pool, "pod/"+meta.GetUid(), filepath.Join(p.dir, "userns"))
-	if errors.Is(err, idpool.ErrExhausted) {
+	switch {
+	case errors.Is(err, idpool.ErrExhausted):
 		return nil, noRoom(m.node, m.ids, len(m.pool))
-	} else if err != nil {
+	case errors.Is(err, idpool.ErrGone):
+		return nil, fmt.Errorf("the kubelet holds no user namespace for the pod %s; kelp gives one only to the kubelet's pods, and picks its IDs itself", p.name)
+	case err != nil:
 		return nil, err
 	}
 	p.block = lease.Block
@@ -161,6 +169,9 @@ func (m *Manager) prepare(ctx context.Context, runtime cri.RuntimeServiceServer,
 	p.sandbox = req.GetPodSandboxId()
 	if p.block.Size > 0 {
 		if userns := req.GetConfig().GetLinux().GetSecurityContext().GetNamespaceOptions().GetUsernsOptions(); userns != nil {
+			if err := checkMappings(userns); err != nil {
+				return nil, err
+			}
 			userns.Uids, userns.Gids = mappings(p.block)
 		}
 		sandbox, err := runtime.PodSandboxStatus(ctx, &cri.PodSandboxStatusRequest{PodSandboxId: p.sandbox})
@@ -190,10 +201,6 @@ func isRunning(ctx context.Context, runtime cri.RuntimeServiceServer, sandbox st
 		PodSandboxId: sandbox, State: &cri.ContainerStateValue{State: cri.ContainerState_CONTAINER_RUNNING},
 	}})
 	return err != nil || len(running.Containers) > 0
-}
-
-func mappings(b idpool.Block) (uids, gids []*cri.IDMapping) {
-	return []*cri.IDMapping{{HostId: b.UID, Length: b.Size}}, []*cri.IDMapping{{HostId: b.GID, Length: b.Size}}
 }
 
 // noRoom says why a pod gets no block, and what would give it one.
