@@ -1,5 +1,5 @@
 // Package client connects the node's components to the API server, each under
-// its own identity.
+// its own identity, and has their ways to wait for it and to follow its objects.
 package client
 
 import (

@@ -12,10 +12,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 
 	"kelp/internal/addon"
+	"kelp/internal/kube/client"
 	"kelp/internal/kube/membership"
 	"kelp/internal/member"
 	"kelp/internal/plan"
@@ -25,27 +24,14 @@ import (
 // says that it runs in a user namespace, and for this node its role, its slice
 // of the pod range and its membership.
 func completeNodes(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
-	complete := func(obj any) {
-		node, ok := obj.(*corev1.Node)
-		if !ok {
-			return
-		}
-		if patch := nodePatch(n, node); patch != nil {
-			if _, err := api.CoreV1().Nodes().Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{FieldManager: addon.ApplyOptions.FieldManager}); err != nil {
-				klog.ErrorS(err, "Cannot label the node; will retry", "node", node.Name)
-			}
-		}
-	}
 	const retryEvery = 10 * time.Second
 	nodes := informers.NewSharedInformerFactory(api, retryEvery).Core().V1().Nodes().Informer()
-	if _, err := nodes.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc:    complete,
-		UpdateFunc: func(_, obj any) { complete(obj) },
-	}); err != nil {
+	return client.Reconcile(ctx, nodes, "label the node", func(node *corev1.Node) (err error) {
+		if patch := nodePatch(n, node); patch != nil {
+			_, err = api.CoreV1().Nodes().Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{FieldManager: addon.ApplyOptions.FieldManager})
+		}
 		return err
-	}
-	nodes.RunWithContext(ctx)
-	return nil
+	})
 }
 
 // nodePatch returns a merge patch with what node lacks, or nil.

@@ -17,13 +17,13 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/tools/cache"
 	bootstrapapi "k8s.io/cluster-bootstrap/token/api"
 	bootstraputil "k8s.io/cluster-bootstrap/token/util"
 	bootstrapsecrets "k8s.io/cluster-bootstrap/util/secrets"
 	"k8s.io/klog/v2"
 
 	"kelp/internal/join"
+	"kelp/internal/kube/client"
 	"kelp/internal/member"
 	"kelp/internal/net/addrs"
 	"kelp/internal/pki"
@@ -33,24 +33,20 @@ import (
 // Approve answers joiners' certificate requests until ctx ends. Only one may run
 // in a cluster, since it hands out addresses.
 func Approve(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
-	// An informer calls its handler for one object at a time.
-	handle := func(obj any) {
-		r, ok := obj.(*certificatesv1.CertificateSigningRequest)
-		if !ok || len(r.Status.Conditions) > 0 || r.Spec.SignerName != certificatesv1.KubeAPIServerClientKubeletSignerName ||
-			!slices.Contains(r.Spec.Groups, join.WorkerTokens) && !slices.Contains(r.Spec.Groups, join.ControlPlaneTokens) {
-			return
-		}
-		if err := answer(ctx, n, api, r.DeepCopy()); err != nil {
-			klog.ErrorS(err, "Cannot answer a node that wants to join; will retry", "request", r.Name)
-		}
-	}
 	const retryEvery = 5 * time.Second
 	requests := informers.NewSharedInformerFactory(api, retryEvery).Certificates().V1().CertificateSigningRequests().Informer()
-	if _, err := requests.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: handle, UpdateFunc: func(_, obj any) { handle(obj) }}); err != nil {
-		return err
-	}
-	requests.RunWithContext(ctx)
-	return nil
+	return client.Reconcile(ctx, requests, "answer a node that wants to join", func(r *certificatesv1.CertificateSigningRequest) error {
+		if !awaitsAnswer(r) {
+			return nil
+		}
+		return answer(ctx, n, api, r.DeepCopy())
+	})
+}
+
+// awaitsAnswer reports whether r is a joiner's, and undecided.
+func awaitsAnswer(r *certificatesv1.CertificateSigningRequest) bool {
+	return len(r.Status.Conditions) == 0 && r.Spec.SignerName == certificatesv1.KubeAPIServerClientKubeletSignerName &&
+		(slices.Contains(r.Spec.Groups, join.WorkerTokens) || slices.Contains(r.Spec.Groups, join.ControlPlaneTokens))
 }
 
 func answer(ctx context.Context, n *plan.Node, api kubernetes.Interface, r *certificatesv1.CertificateSigningRequest) error {
