@@ -44,7 +44,7 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 	if err != nil {
 		return fmt.Errorf("serve containerd's metrics: %w", err)
 	}
-	registerAPI(count, passPullCredentials, keepReadOnly, refuseWithSingleID(n), refuseUnfitPods, refuseNetworkDaemons(n), users.Intercept)
+	registerAPI(count, passPullCredentials, keepReadOnly, refuseUnfitPods(n), users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
 	sweepNetns()
 
@@ -80,7 +80,9 @@ func Run(ctx context.Context, n *plan.Node, notify func()) error {
 		return nil
 	case <-recovered:
 	}
-	if err := image.EnsurePause(ctx, n); err != nil && ctx.Err() == nil {
+	if err := image.EnsurePause(ctx, n); ctx.Err() != nil {
+		return nil
+	} else if err != nil {
 		return fmt.Errorf("make the pause image: %w", err)
 	}
 	notify()
