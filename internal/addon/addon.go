@@ -77,7 +77,8 @@ func ensure[T metav1.Object](ctx context.Context, client objects[T], want T) err
 	if apierrors.IsNotFound(err) {
 		_, err = client.Create(ctx, want, metav1.CreateOptions{FieldManager: ApplyOptions.FieldManager})
 	}
-	if err != nil {
+	// Another control-plane node may have been quicker.
+	if err != nil && !apierrors.IsAlreadyExists(err) {
 		return fmt.Errorf("create %s: %w", want.GetName(), err)
 	}
 	return nil

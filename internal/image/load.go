@@ -2,7 +2,6 @@ package image
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"time"
@@ -56,7 +55,10 @@ func (s *store) load(ctx context.Context, n *plan.Node, r io.Reader, pause bool)
 		}
 	}
 	for _, img := range found {
-		if err := errors.Join(s.name(ctx, img.Image), s.awaitCRI(ctx, img.Name, img.id)); err != nil {
+		if err = s.name(ctx, img.Image); err == nil {
+			err = s.awaitCRI(ctx, img.Name, img.id)
+		}
+		if err != nil {
 			return loaded, fmt.Errorf("add %s: %w", img.Name, err)
 		}
 		loaded.Images = append(loaded.Images, img.Name)
