@@ -21,21 +21,20 @@ import (
 	"kelp/internal/runtime/sysctl"
 )
 
-// Name is what the API server's flags call the plugin.
-const Name = "RootlessPods"
+// pluginName is what the API server's flags call the plugin.
+const pluginName = "RootlessPods"
 
 // Register turns the plugin on. It comes last, to see what webhooks add to a pod.
 func Register(o *genericoptions.AdmissionOptions, cfg config.Config) {
-	o.Plugins.Register(Name, func(io.Reader) (admission.Interface, error) {
-		return &plugin{admission.NewHandler(admission.Create), cfg, sysctl.Check}, nil
+	o.Plugins.Register(pluginName, func(io.Reader) (admission.Interface, error) {
+		return &plugin{admission.NewHandler(admission.Create), cfg}, nil
 	})
-	o.RecommendedPluginOrder = append(slices.Clip(o.RecommendedPluginOrder), Name)
+	o.RecommendedPluginOrder = append(slices.Clip(o.RecommendedPluginOrder), pluginName)
 }
 
 type plugin struct {
 	*admission.Handler
-	config      config.Config
-	checkSysctl func(handler, name, value string) error
+	config config.Config
 }
 
 func podOf(a admission.Attributes) *core.Pod {
@@ -46,7 +45,7 @@ func podOf(a admission.Attributes) *core.Pod {
 // Admit drops the sysctls that cannot be set, if the config says so.
 func (p *plugin) Admit(ctx context.Context, a admission.Attributes, _ admission.ObjectInterfaces) error {
 	if pod := podOf(a); pod != nil && p.config.Sysctls.DropUnsupported {
-		for _, text := range p.dropSysctls(pod) {
+		for _, text := range dropSysctls(pod) {
 			warning.AddWarning(ctx, "", text)
 		}
 	}
@@ -79,7 +78,7 @@ func class(pod *core.Pod) string {
 // maxSysctls bounds the trials for one request. The node judges the rest.
 const maxSysctls = 64
 
-func (p *plugin) dropSysctls(pod *core.Pod) (warnings []string) {
+func dropSysctls(pod *core.Pod) (warnings []string) {
 	if pod.Spec.SecurityContext == nil {
 		return nil
 	}
@@ -88,7 +87,7 @@ func (p *plugin) dropSysctls(pod *core.Pod) (warnings []string) {
 		if tried++; tried > maxSysctls {
 			return false
 		}
-		cause := p.checkSysctl(class(pod), s.Name, s.Value)
+		cause := sysctl.Check(class(pod), s.Name, s.Value)
 		if cause != nil {
 			warnings = append(warnings, fmt.Sprintf("dropped the sysctl %q: %v", s.Name, cause))
 		}

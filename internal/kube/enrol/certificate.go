@@ -12,12 +12,14 @@ import (
 	certutil "k8s.io/client-go/util/cert"
 	"k8s.io/client-go/util/certificate/csr"
 	"k8s.io/client-go/util/keyutil"
+
+	"kelp/internal/layout"
 )
 
 // approvalTime is how long a cluster that approves nodes by itself may take.
 const approvalTime = 5 * time.Second
 
-func userName(node string) string { return "system:node:" + node }
+func userName(node string) string { return layout.KubeletUser + node }
 
 // requestCertificate returns a kubelet's certificate and key. It makes the
 // kubelet's own calls, whose wrapper there would hide the request's name.

@@ -28,16 +28,16 @@ import (
 	"kelp/internal/plan"
 )
 
-// GuardName is what the API server's flags call the admission plugin.
-const GuardName = "NodeMembership"
+// guardName is what the API server's flags call the admission plugin.
+const guardName = "NodeMembership"
 
 // Guard adds an admission plugin that holds each node to its own key, addresses
 // and volumes. Before a control-plane node is deleted, it calls retire.
 func Guard(o *genericoptions.AdmissionOptions, n *plan.Node, admin kubernetes.Interface, retire func(context.Context, member.Member) error) {
-	o.Plugins.Register(GuardName, func(io.Reader) (admission.Interface, error) {
+	o.Plugins.Register(guardName, func(io.Reader) (admission.Interface, error) {
 		return &guard{Handler: admission.NewHandler(admission.Create, admission.Update, admission.Delete), plan: n, admin: admin, retire: retire}, nil
 	})
-	o.RecommendedPluginOrder = append(slices.Clip(o.RecommendedPluginOrder), GuardName)
+	o.RecommendedPluginOrder = append(slices.Clip(o.RecommendedPluginOrder), guardName)
 }
 
 type guard struct {

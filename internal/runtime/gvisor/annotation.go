@@ -17,8 +17,8 @@ import (
 // slotAnnotation records in a sandbox's spec which slot it got.
 const slotAnnotation = config.UserNamespaceAnnotation + "-slot"
 
-// Owner is the name of a sandbox in the ledger.
-func Owner(sandbox string) string { return "gvisor/" + sandbox }
+// ownerOf is the name of a sandbox in the ledger.
+func ownerOf(sandbox string) string { return "gvisor/" + sandbox }
 
 // slots hands out the IDs that the annotation asks for. They come from the
 // ledger of pods with hostUsers: false, so the two kinds never overlap.
@@ -50,7 +50,7 @@ func (p slots) inject(ctx context.Context, s *specs.Spec, sandbox, bundle string
 	if err != nil {
 		return err
 	}
-	lease, err := p.ledger.Acquire(ctx, pool, Owner(sandbox), bundle)
+	lease, err := p.ledger.Acquire(ctx, pool, ownerOf(sandbox), bundle)
 	if errors.Is(err, idpool.ErrExhausted) {
 		return p.exhausted(len(pool))
 	} else if err != nil {
@@ -90,7 +90,7 @@ func (p slots) askAdmin() string {
 // BlockOf returns the IDs that the annotation gave a sandbox, or a zero block.
 func BlockOf(ctx context.Context, ledger idpool.Ledger, sandbox string) (idpool.Block, error) {
 	leases, err := ledger.Sweep(ctx)
-	if i := slices.IndexFunc(leases, func(l idpool.Lease) bool { return l.Owner == Owner(sandbox) }); i >= 0 {
+	if i := slices.IndexFunc(leases, func(l idpool.Lease) bool { return l.Owner == ownerOf(sandbox) }); i >= 0 {
 		return leases[i].Block, nil
 	}
 	return idpool.Block{}, err

@@ -101,7 +101,7 @@ func TestAFullPoolRecovers(t *testing.T) {
 	mustInject(t, p, "deleted", t.TempDir())
 	mustInject(t, p, "crashed", bundle)
 	mustRefuse(t, p, "c", "exhausted: all 2 slots")
-	if err := p.ledger.Release(t.Context(), Owner("deleted")); err != nil {
+	if err := p.ledger.Release(t.Context(), ownerOf("deleted")); err != nil {
 		t.Fatal(err)
 	}
 	mustInject(t, p, "c", t.TempDir())

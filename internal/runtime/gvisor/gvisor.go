@@ -33,7 +33,7 @@ func Main(ctx context.Context, args []string, stdout io.Writer) error {
 	case len(args) == 1 && args[0] == "info":
 		return writeInfo(stdout)
 	case len(args) == 2 && args[0] == "release":
-		return idpool.Ledger(layout.IDs).Release(ctx, Owner(args[1]))
+		return idpool.Ledger(layout.IDs).Release(ctx, ownerOf(args[1]))
 	case len(args) == 3 && args[0] == "fit":
 		n, err := plan.Load()
 		if err != nil {

@@ -7,11 +7,11 @@ import (
 	"time"
 )
 
-// A container is looked at every Fast while it is young or nears its limit,
-// and every Slow otherwise.
+// The wait between looks is fast while a container is young or nears its limit,
+// and slow otherwise.
 const (
-	Fast = 100 * time.Millisecond
-	Slow = time.Second
+	fast = 100 * time.Millisecond
+	slow = time.Second
 
 	youth = 3 * time.Second
 )
@@ -30,7 +30,7 @@ type Meter interface {
 func Watch(ctx context.Context, m Meter, limit func() uint64) bool {
 	began := time.Now()
 	var last uint64
-	for wait := Fast; ; {
+	for wait := fast; ; {
 		select {
 		case <-ctx.Done():
 			return false
@@ -38,7 +38,7 @@ func Watch(ctx context.Context, m Meter, limit func() uint64) bool {
 		}
 		allowed := limit()
 		if allowed == 0 {
-			wait = Slow
+			wait = slow
 			continue
 		}
 		held := m.HeldAtMost()
@@ -50,7 +50,7 @@ func Watch(ctx context.Context, m Meter, limit func() uint64) bool {
 			}
 		}
 		if wait = nextWait(wait, last, held, allowed); time.Since(began) < youth {
-			wait = Fast
+			wait = fast
 		}
 		last = held
 	}
@@ -59,8 +59,8 @@ func Watch(ctx context.Context, m Meter, limit func() uint64) bool {
 // nextWait hurries if, at the rate of the last wait, the limit is a few slow
 // waits away.
 func nextWait(waited time.Duration, last, held, limit uint64) time.Duration {
-	if held > last && float64(held)+float64(held-last)*float64(3*Slow)/float64(waited) > float64(limit) {
-		return Fast
+	if held > last && float64(held)+float64(held-last)*float64(3*slow)/float64(waited) > float64(limit) {
+		return fast
 	}
-	return min(2*waited, Slow)
+	return min(2*waited, slow)
 }

@@ -34,9 +34,9 @@ func TestWatch(t *testing.T) {
 		limit         uint64
 		passes, delay time.Duration
 	}{
-		"at its start":           {jumpAt(250 * time.Millisecond), 1, limit, 250 * time.Millisecond, Fast},
-		"all at once":            {jumpAt(time.Minute), 1, limit, time.Minute, Slow},
-		"steadily":               {func(age time.Duration) uint64 { return uint64(age / (20 * time.Millisecond)) }, 1, limit, 20020 * time.Millisecond, 2 * Fast},
+		"at its start":           {jumpAt(250 * time.Millisecond), 1, limit, 250 * time.Millisecond, fast},
+		"all at once":            {jumpAt(time.Minute), 1, limit, time.Minute, slow},
+		"steadily":               {func(age time.Duration) uint64 { return uint64(age / (20 * time.Millisecond)) }, 1, limit, 20020 * time.Millisecond, 2 * fast},
 		"shared by forks":        {jumpAt(2 * never), 10, limit, never, 0},
 		"with no limit":          {jumpAt(0), 1, 0, never, 0},
 		"idle below their limit": {jumpAt(2 * never), 1, limit, never, 0},
@@ -49,7 +49,7 @@ func TestWatch(t *testing.T) {
 			if late := time.Since(m.began) - c.passes; passed != (c.passes != never) || late < 0 || late > c.delay {
 				t.Errorf("%s: returned %v, %v late", name, passed, late)
 			}
-			if !passed && (m.cheap > int(never/Slow)+50 || c.sharers == 1 && m.exact > 0) {
+			if !passed && (m.cheap > int(never/slow)+50 || c.sharers == 1 && m.exact > 0) {
 				t.Errorf("%s: %d cheap and %d exact looks", name, m.cheap, m.exact)
 			}
 		})

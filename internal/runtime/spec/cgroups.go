@@ -19,6 +19,13 @@ func FitCgroups(s *specs.Spec, controllers []string) {
 	}
 }
 
+// DropCgroups removes all that needs a cgroup. A rootless runtime does without
+// one only when the spec names neither a path nor a limit.
+func DropCgroups(s *specs.Spec) {
+	s.Linux.CgroupsPath = ""
+	s.Linux.Resources = nil
+}
+
 // FitResources removes the limits that have no controller; runc would fail on them.
 func FitResources(r *specs.LinuxResources, controllers []string) {
 	lacks := func(controller string) bool { return !slices.Contains(controllers, controller) }

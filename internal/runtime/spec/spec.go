@@ -65,13 +65,6 @@ func MemoryLimit(r *specs.LinuxResources) uint64 {
 	return uint64(max(*r.Memory.Limit, 0))
 }
 
-// DropCgroups removes all that needs a cgroup. A rootless runtime does without
-// one only when the spec names neither a path nor a limit.
-func DropCgroups(s *specs.Spec) {
-	s.Linux.CgroupsPath = ""
-	s.Linux.Resources = nil
-}
-
 // LowerVersion claims a version of the format that every runtime knows. Later
 // ones only add fields, but crun before 1.14.3 refuses them.
 func LowerVersion(s *specs.Spec) { s.Version = "1.0.2" }
