@@ -12,6 +12,9 @@ import (
 
 const (
 	tailSize = 4 << 10
+	// maxCrash bounds the first line of a crash, and crashStatus is the exit
+	// status that Go gives one.
+	maxCrash, crashStatus = 1 << 10, 2
 	// drainTime bounds the wait for output that a process's own children hold open.
 	drainTime = time.Second
 	// FatalPrefix starts the message with which one of kelp's programs gives up.
@@ -23,6 +26,8 @@ type Output struct {
 	r, w *os.File
 	done chan struct{}
 	tail []byte
+	// crash is the first line of Go's last trace, which may be longer than tail.
+	crash string
 }
 
 // Capture starts copying to log whatever is written to File.
@@ -31,7 +36,7 @@ func Capture(log io.Writer) (*Output, error) {
 	if err != nil {
 		return nil, err
 	}
-	o := &Output{r: r, w: w, done: make(chan struct{})}
+	o := &Output{r: r, w: w, done: make(chan struct{}), tail: []byte("\n")}
 	go func() {
 		defer close(o.done)
 		buf := make([]byte, 16<<10)
@@ -41,13 +46,21 @@ func Capture(log io.Writer) (*Output, error) {
 				return
 			}
 			_, _ = log.Write(buf[:n])
-			o.tail = append(o.tail, buf[:n]...)
-			if extra := len(o.tail) - tailSize; extra > 0 {
-				o.tail = o.tail[:copy(o.tail, o.tail[extra:])]
-			}
+			o.keep(buf[:n])
 		}
 	}()
 	return o, nil
+}
+
+func (o *Output) keep(p []byte) {
+	o.tail = append(o.tail, p...)
+	if i := max(bytes.LastIndex(o.tail, []byte("\npanic: ")), bytes.LastIndex(o.tail, []byte("\nfatal error: "))); i >= 0 {
+		line, _, _ := bytes.Cut(o.tail[i+1:], []byte("\n"))
+		o.crash = string(line[:min(len(line), maxCrash)])
+	}
+	if extra := len(o.tail) - tailSize; extra > 0 {
+		o.tail = o.tail[:copy(o.tail, o.tail[extra:])]
+	}
 }
 
 // File is the end that the process writes to.
@@ -66,12 +79,15 @@ func (o *Output) Explain(status syscall.WaitStatus) string {
 	if status.Signaled() {
 		return "signal: " + status.Signal().String()
 	}
+	reason := fmt.Sprintf("exit status %d", status.ExitStatus())
+	if status.ExitStatus() == crashStatus && o.crash != "" {
+		return reason + ": " + o.crash
+	}
 	tail := "\n" + string(bytes.TrimSpace(o.tail))
 	if i := strings.LastIndex(tail, "\n"+FatalPrefix); i >= 0 {
 		line, _, _ := strings.Cut(tail[i+1+len(FatalPrefix):], "\n")
 		return line
 	}
-	reason := fmt.Sprintf("exit status %d", status.ExitStatus())
 	if last := tail[strings.LastIndexByte(tail, '\n')+1:]; last != "" && status.ExitStatus() != 0 {
 		reason += ": " + last
 	}

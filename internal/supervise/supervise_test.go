@@ -88,9 +88,12 @@ func TestRestartsWithGrowingDelay(t *testing.T) {
 
 func TestFailureToStartEndsTheGroupWithLastWords(t *testing.T) {
 	for text, want := range map[string]string{
-		`echo noise; echo "fatal: bad flag"; echo more; exit 1`: "a did not start: bad flag",
-		`echo noise; echo oops >&2; exit 3`:                     "a did not start: exit status 3: oops",
-		`kill -KILL $$`:                                         "a did not start: signal: killed",
+		`echo noise; echo "fatal: bad flag"; echo more; exit 1`:                     "a did not start: bad flag",
+		`echo noise; echo oops >&2; exit 3`:                                         "a did not start: exit status 3: oops",
+		`echo "panic: nil map"; seq 9999; exit 2`:                                   "a did not start: exit status 2: panic: nil map",
+		`echo "panic: a child's"; echo "fatal error: out of memory"; seq 9; exit 2`: "a did not start: exit status 2: fatal error: out of memory",
+		`echo "panic: a child's"; echo oops; exit 1`:                                "a did not start: exit status 1: oops",
+		`kill -KILL $$`: "a did not start: signal: killed",
 	} {
 		dir := t.TempDir()
 		g := Group{Processes: []Process{script(dir, "a", text), script(dir, "b", "touch ran", "a")}}
