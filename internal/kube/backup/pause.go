@@ -3,6 +3,7 @@ package backup
 import (
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path"
@@ -36,7 +37,7 @@ func pauseWriters(ctx context.Context) (resume func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	stopped := map[int]bool{}
+	stopped, err := stopAll(ctx, runningWriters, toGuard)
 	resume = func() {
 		for pid := range stopped {
 			_ = syscall.Kill(pid, syscall.SIGCONT) // It may have been killed.
@@ -44,35 +45,44 @@ func pauseWriters(ctx context.Context) (resume func(), err error) {
 		toGuard.Close()
 		_ = guard.Wait()
 	}
+	if err != nil {
+		resume()
+		return nil, err
+	}
+	return resume, nil
+}
+
+// stopAll stops the processes that running lists, each only once the guard knows
+// of it. It returns those that it has stopped, even if it fails.
+func stopAll(ctx context.Context, running func() ([]int, error), guard io.Writer) (map[int]bool, error) {
+	stopped := map[int]bool{}
 	// A process may fork as it is stopped, so look until none runs.
-	for deadline := time.Now().Add(stopTime); ; time.Sleep(5 * time.Millisecond) {
-		running, err := runningWriters()
-		if err == nil && (len(running) == 0 || time.Now().After(deadline)) {
-			return resume, nil
+	for deadline := time.Now().Add(stopTime); ctx.Err() == nil; time.Sleep(5 * time.Millisecond) {
+		pids, err := running()
+		if err != nil || len(pids) == 0 || time.Now().After(deadline) {
+			return stopped, err
 		}
-		for _, pid := range running {
-			if err == nil && !stopped[pid] {
-				_, err = fmt.Fprintln(toGuard, pid)
+		for _, pid := range pids {
+			if !stopped[pid] {
+				if _, err := fmt.Fprintln(guard, pid); err != nil {
+					return stopped, fmt.Errorf("the process that would let them go on has ended: %w", err)
+				}
 				stopped[pid] = true
 			}
 			_ = syscall.Kill(pid, syscall.SIGSTOP) // It may have ended.
 		}
-		if err == nil {
-			err = ctx.Err()
-		}
-		if err != nil {
-			resume()
-			return nil, err
-		}
 	}
+	return stopped, ctx.Err()
 }
 
 // runningWriters lists the processes of containers that mount a volume for
 // writing, but for those that are stopped.
 func runningWriters() ([]int, error) {
 	data, err := mountinfo.GetMounts(mountinfo.SingleEntryFilter(layout.Var))
-	if err != nil || len(data) == 0 {
-		return nil, fmt.Errorf("find the mount of %s: %v", layout.Var, err)
+	if err != nil {
+		return nil, err
+	} else if len(data) == 0 {
+		return nil, fmt.Errorf("%s is not a mount point", layout.Var)
 	}
 	all, err := procfs.AllProcs()
 	if err != nil {

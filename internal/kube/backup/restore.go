@@ -80,5 +80,9 @@ func Settle(ctx context.Context, n *plan.Node) error {
 	if err != nil {
 		return fmt.Errorf("remove the snapshot's other nodes: %w", err)
 	}
-	return os.Remove(snapshot.Pending)
+	if err := os.Remove(snapshot.Pending); err != nil {
+		return err
+	}
+	// If a power cut brought it back, the nodes that have joined since would go.
+	return atomicfile.SyncDir(filepath.Dir(snapshot.Pending))
 }
