@@ -7,7 +7,6 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -133,15 +132,15 @@ func read(path string) (document, []byte, error) {
 // lock takes kubectl's lock, which is a file that exists.
 func lock(ctx context.Context, path string) (unlock func(), err error) {
 	path += ".lock"
-	for waited := time.Now(); ; {
-		var f io.Closer
-		if f, err = os.OpenFile(path, os.O_CREATE|os.O_EXCL, 0o600); err == nil {
+	var age lockAge
+	for {
+		if f, err := os.OpenFile(path, os.O_CREATE|os.O_EXCL, 0o600); err == nil {
 			f.Close()
 			return func() { _ = os.Remove(path) }, nil
 		} else if !errors.Is(err, fs.ErrExist) {
 			return nil, err
 		}
-		if info, err := os.Lstat(path); err == nil && max(time.Since(info.ModTime()), time.Since(waited)) > staleLock {
+		if info, err := os.Lstat(path); err == nil && age.of(info.ModTime(), time.Now()) > staleLock {
 			if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return nil, err
 			}
@@ -152,6 +151,17 @@ func lock(ctx context.Context, path string) (unlock func(), err error) {
 		case <-time.After(20 * time.Millisecond):
 		}
 	}
+}
+
+// lockAge tells how old a lock is, even if a file server's clock is ahead.
+type lockAge struct{ made, firstSeen time.Time }
+
+func (a *lockAge) of(made, now time.Time) time.Duration {
+	// The wait for an earlier lock says nothing of this one.
+	if a.firstSeen.IsZero() || !made.Equal(a.made) {
+		a.made, a.firstSeen = made, now
+	}
+	return max(now.Sub(made), now.Sub(a.firstSeen))
 }
 
 // sameKey reports whether two PEM certificates are for one key, as an

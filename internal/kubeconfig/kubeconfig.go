@@ -16,12 +16,12 @@ import (
 
 // Entry is one cluster, its user and the context that joins them, all called Name.
 type Entry struct {
-	Name   string `json:"name"`
-	Server string `json:"server"`
+	Name   string
+	Server string
 	// CA, Cert and Key are PEM.
-	CA   []byte `json:"ca"`
-	Cert []byte `json:"cert"`
-	Key  []byte `json:"key"`
+	CA   []byte
+	Cert []byte
+	Key  []byte
 }
 
 const currentContext = "current-context"

@@ -155,6 +155,15 @@ func TestRacingWritersThroughALinkAndAStaleLock(t *testing.T) {
 	}
 }
 
+func TestALongWaitDoesNotAgeTheNextLock(t *testing.T) {
+	var age lockAge
+	start := time.Now()
+	ahead, later := start.Add(time.Hour), start.Add(time.Minute)
+	if got := []time.Duration{age.of(ahead, start), age.of(ahead, later), age.of(later, later)}; !reflect.DeepEqual(got, []time.Duration{0, time.Minute, 0}) {
+		t.Errorf("got %v", got)
+	}
+}
+
 func TestDefault(t *testing.T) {
 	exists := write(t, "")
 	for env, want := range map[string]string{"": "/h/.kube/config", "/no/a:" + exists + ":/no/b": exists, "/no/a::/no/b:": "/no/b"} {
