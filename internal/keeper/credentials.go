@@ -17,6 +17,11 @@ import (
 // still while the host sleeps, so it is short beside their life.
 const renewEvery = 10 * time.Minute
 
+// A joined node waits this long for certificates that it can still do without.
+// A start leaves them to the next check, which has time to get past servers that
+// are lost.
+const startPatience, checkPatience = 5 * time.Second, 2 * time.Minute
+
 // admin is the administrator's current kubeconfig entry. Its lock orders the
 // edits of kubeconfigs.
 type admin struct {
@@ -32,7 +37,7 @@ func (k *keeper) keepRenewing(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-tick.C:
-			if err := k.renew(ctx); err != nil {
+			if err := k.renew(ctx, checkPatience); err != nil {
 				k.log.Print(err)
 			}
 		}
@@ -41,7 +46,7 @@ func (k *keeper) keepRenewing(ctx context.Context) {
 
 // renew issues the certificates that are due, and brings the kubeconfigs that
 // have the cluster up to date.
-func (k *keeper) renew(ctx context.Context) error {
+func (k *keeper) renew(ctx context.Context, patience time.Duration) error {
 	if k.launch.Plan.Foreign != nil {
 		return nil // Its one certificate is the kubelet's, which renews it.
 	}
@@ -57,7 +62,7 @@ func (k *keeper) renew(ctx context.Context) error {
 	record := k.launch.Record
 	k.mu.Unlock()
 	if k.launch.Plan.Joined {
-		if err := k.askCluster(ctx, data, record.Authority()); err != nil || k.launch.Plan.Worker {
+		if err := k.askCluster(ctx, data, record.Authority(), patience); err != nil || k.launch.Plan.Worker {
 			return err
 		}
 	}
@@ -102,12 +107,16 @@ func (k *keeper) addKubeconfig(ctx context.Context, path string, use bool) error
 func (k *keeper) recordKubeconfig(path string, ca []byte) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	record := &k.launch.Record
+	record := k.launch.Record
 	if slices.Contains(record.Kubeconfigs, path) && slices.Equal(record.CA, ca) {
 		return nil
 	}
 	if record.CA = ca; !slices.Contains(record.Kubeconfigs, path) {
 		record.Kubeconfigs = append(record.Kubeconfigs, path)
 	}
-	return k.launch.Cluster.Save(record)
+	if err := k.launch.Cluster.Save(&record); err != nil {
+		return err // The next try must not take it for saved.
+	}
+	k.launch.Record.CA, k.launch.Record.Kubeconfigs = record.CA, record.Kubeconfigs
+	return nil
 }

@@ -34,10 +34,11 @@ func readHolder(node state.Node) holder {
 	return h
 }
 
-// OtherHost names the host that holds the node's lock, if it is not this one.
+// OtherHost names the host that last took the node's lock, if it is not this one.
 func OtherHost(node state.Node) string {
-	if own, _ := os.Hostname(); readHolder(node).Host != own {
-		return readHolder(node).Host
+	own, _ := os.Hostname()
+	if host := readHolder(node).Host; host != own {
+		return host
 	}
 	return ""
 }

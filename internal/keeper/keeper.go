@@ -73,7 +73,7 @@ func Main(ctx context.Context) error {
 	}()
 
 	k.log.Printf("starting cluster %s", k.launch.Cluster.Name)
-	err := k.run(ctx)
+	err := failure(ctx, k.run(ctx))
 	if k.launch.Cgroup != "" {
 		if err := k.launch.Cgroup.Release(); err != nil {
 			k.log.Printf("remove the node's cgroups: %v", err)
@@ -96,7 +96,7 @@ func (k *keeper) run(ctx context.Context) error {
 	node := k.launch.Cluster.Node()
 	// The keys are made while the namespaces are.
 	credentials := make(chan error, 1)
-	go func() { credentials <- k.renew(ctx) }()
+	go func() { credentials <- k.renew(ctx, startPatience) }()
 
 	box, err := sandbox.Start(sandbox.Spec{
 		Stage: node.Stage(), Payload: k.launch.Payload, Data: node.Data(),
@@ -142,11 +142,22 @@ func (k *keeper) run(ctx context.Context) error {
 	case <-box.Done():
 		return box.Err()
 	case <-ctx.Done():
-		if err := context.Cause(ctx); !errors.Is(err, errStop) && !errors.Is(err, errKill) && !errors.Is(err, context.Canceled) {
-			return err
-		}
+		return context.Cause(ctx)
+	}
+}
+
+// failure is what went wrong in a run that ended with err. A stop is no failure,
+// whichever step of the start it cut short.
+func failure(ctx context.Context, err error) error {
+	if ctx.Err() == nil {
+		return err
+	} else if errors.Is(err, context.Canceled) {
+		err = context.Cause(ctx)
+	}
+	if errors.Is(err, errStop) || errors.Is(err, errKill) || errors.Is(err, context.Canceled) {
 		return nil
 	}
+	return err
 }
 
 // hidden are the folders through which the node could act as the user even in
@@ -173,9 +184,11 @@ func explain(box *sandbox.Sandbox, err error) error {
 
 func (k *keeper) superviseNetwork(ctx context.Context, link *uplink.Link) error {
 	group := supervise.Group{OnChange: func(s []supervise.Status) { k.update(func() { k.outside = s }) }}
+	// One writer, since two would rotate the file from under each other.
+	output := k.logWriter(Agent)
 	for _, p := range link.Processes() {
 		group.Processes = append(group.Processes, supervise.Process{
-			Name: p.Name, Command: p.Command, Notifies: p.Name == Agent, Log: k.logWriter(Agent),
+			Name: p.Name, Command: p.Command, Notifies: p.Name == Agent, Log: output,
 		})
 	}
 	return group.Run(ctx)

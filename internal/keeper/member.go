@@ -12,15 +12,14 @@ import (
 
 // askCluster gets a joined node the credentials that it cannot make itself. It
 // fails only if the node cannot run without them.
-func (k *keeper) askCluster(ctx context.Context, data *os.Root, ca []byte) error {
+func (k *keeper) askCluster(ctx context.Context, data *os.Root, ca []byte, patience time.Duration) error {
 	paths, urgent := pki.Wanted(data, &k.launch.Plan, time.Now())
 	if len(paths) == 0 {
 		return nil
 	}
 	if !urgent {
-		// A start should not wait long for what the next check can do.
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, 5*time.Second)
+		ctx, cancel = context.WithTimeout(ctx, patience)
 		defer cancel()
 	}
 	err := k.fetchCredentials(ctx, data, ca, paths)
