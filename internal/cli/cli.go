@@ -102,13 +102,13 @@ State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/ke
 		SilenceErrors: true,
 		SilenceUsage:  true,
 		PersistentPreRun: func(cmd *cobra.Command, _ []string) {
-			a.understood, a.named = true, cmd.Flags().Changed("name") || os.Getenv("KELP_CLUSTER") != ""
+			a.understood, a.named = true, cmd.Flags().Changed("name") || os.Getenv(cluster.NameVariable) != ""
 		},
 	}
 	root.SetIn(a.In)
 	root.SetOut(a.Out)
 	root.SetErr(a.Err)
-	root.PersistentFlags().StringVar(&a.name, "name", cmp.Or(os.Getenv("KELP_CLUSTER"), cluster.DefaultName), "the cluster to act on; also $KELP_CLUSTER")
+	root.PersistentFlags().StringVar(&a.name, "name", cmp.Or(os.Getenv(cluster.NameVariable), cluster.DefaultName), "the cluster to act on; also $KELP_CLUSTER")
 	_ = root.RegisterFlagCompletionFunc("name", completeNames)
 	root.AddCommand(
 		a.up(), a.join(), a.token(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
@@ -157,7 +157,7 @@ func (a *app) cluster() (state.Cluster, error) {
 		return cluster.Default(home), nil
 	}
 	c, err := home.Cluster(a.name)
-	if err != nil && a.name == os.Getenv("KELP_CLUSTER") && a.name != "" {
+	if err != nil && a.name == os.Getenv(cluster.NameVariable) && a.name != "" {
 		return c, usagef("KELP_CLUSTER: %w", err)
 	} else if err != nil {
 		return c, usagef("--name: %w", err)

@@ -43,7 +43,7 @@ func (a *app) delete() *cobra.Command {
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
 			existed, was := c.Exists(), title(c)
 			if existed && !yes {
-				if err := a.confirm(ctx, fmt.Sprintf("Delete %s %q with all its objects, images and volumes?", cluster.Noun(c), c.Name)); err != nil {
+				if err := a.confirm(ctx, "Delete "+subject(c)+" with all its objects, images and volumes?"); err != nil {
 					return err
 				}
 			}
@@ -65,18 +65,11 @@ func (a *app) confirm(ctx context.Context, question string) error {
 		return usagef("there is no terminal to ask on; pass --yes to delete the cluster with all its data")
 	}
 	printf(a.Err, "%s [y/N] ", question)
-	answered := make(chan string, 1)
-	go func() {
-		line, _ := bufio.NewReader(a.In).ReadString('\n')
-		answered <- strings.ToLower(strings.TrimSpace(line))
-	}()
-	select {
-	case answer := <-answered:
-		if answer == "y" || answer == "yes" {
-			return nil
-		}
-	case <-ctx.Done():
+	line, _ := await(ctx, func() (string, error) { return bufio.NewReader(a.In).ReadString('\n') })
+	if ctx.Err() != nil {
 		printf(a.Err, "\n")
+	} else if answer := strings.ToLower(strings.TrimSpace(line)); answer == "y" || answer == "yes" {
+		return nil
 	}
 	return errors.New("nothing was deleted")
 }

@@ -3,8 +3,7 @@ package cli
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io/fs"
+	"io"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -46,12 +45,12 @@ status, logs, shell and service act on it as on a cluster of that name.`,
 		case kubeconfig == "-" && f.config == "-":
 			return usagef("--bootstrap-kubeconfig and --config cannot both be standard input")
 		case kubeconfig != "":
-			if f.bootstrap, err = a.readBootstrap(kubeconfig); err != nil {
+			if f.bootstrap, err = a.readBootstrap(ctx, kubeconfig); err != nil {
 				return err
 			}
 			return a.runUp(ctx, c, f)
 		}
-		token, err := a.readToken(tokenFile)
+		token, err := a.readToken(ctx, tokenFile)
 		if err != nil {
 			return err
 		}
@@ -67,23 +66,26 @@ status, logs, shell and service act on it as on a cluster of that name.`,
 	return cmd
 }
 
-func (a *app) readToken(path string) (token join.Token, err error) {
-	if path == "-" {
-		token, err = join.ReadToken(a.In)
-	} else if f, openErr := os.Open(path); openErr == nil {
-		defer f.Close()
-		token, err = join.ReadToken(f)
-	} else if len(path) > 200 {
+func (a *app) readToken(ctx context.Context, path string) (join.Token, error) {
+	if _, err := os.Stat(path); err != nil && len(path) > 200 {
 		// It must not be shown, nor be in the list of processes again.
-		return token, usagef("--token-file takes the name of a file, and not the token; other users could see that one, so revoke it")
-	} else {
-		err = openErr
+		return join.Token{}, usagef("--token-file takes the name of a file, and not the token; other users could see that one, so revoke it")
 	}
-	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		err = pathErr.Err
+	return readFlag(ctx, a.In, "--token-file", path, join.ReadToken)
+}
+
+const maxKubeconfigSize = 1 << 20
+
+func (a *app) readBootstrap(ctx context.Context, path string) (*cluster.Bootstrap, error) {
+	name := path
+	if path == "-" {
+		name = "standard input"
 	}
-	if err != nil {
-		err = fmt.Errorf("--token-file %s: %w", path, err)
-	}
-	return token, err
+	return readFlag(ctx, a.In, "--bootstrap-kubeconfig", path, func(r io.Reader) (*cluster.Bootstrap, error) {
+		data, err := io.ReadAll(io.LimitReader(r, maxKubeconfigSize+1))
+		if len(data) > maxKubeconfigSize {
+			err = errors.New("it is larger than 1 MiB, the limit for a kubeconfig")
+		}
+		return &cluster.Bootstrap{Kubeconfig: data, Path: name}, err
+	})
 }

@@ -29,7 +29,7 @@ The service runs this kelp file, with the settings of the cluster's last start.
 A cluster that is running outside the service is restarted.`,
 		Args: cobra.NoArgs,
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
-			options, err := a.upOptions(c, f)
+			options, err := a.upOptions(ctx, c, f)
 			if err == nil {
 				err = cluster.InstallService(ctx, c, options.Kubeconfig, a.progress)
 			}

@@ -80,13 +80,19 @@ func (f *upFlags) register(cmd *cobra.Command) {
 
 // title begins a sentence about c.
 func title(c state.Cluster) string {
-	noun := cluster.Noun(c)
-	return fmt.Sprintf("%s%s %q", strings.ToUpper(noun[:1]), noun[1:], c.Name)
+	text := subject(c)
+	return strings.ToUpper(text[:1]) + text[1:]
+}
+
+// subject names c as the cluster or node that it is now.
+func subject(c state.Cluster) string {
+	record, _ := c.Load()
+	return fmt.Sprintf("%s %q", record.Noun(), c.Name)
 }
 
 func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 	began := time.Now()
-	options, err := a.upOptions(c, f)
+	options, err := a.upOptions(ctx, c, f)
 	if err != nil {
 		return err
 	}
@@ -133,7 +139,7 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 	return nil
 }
 
-func (a *app) upOptions(c state.Cluster, f upFlags) (cluster.UpOptions, error) {
+func (a *app) upOptions(ctx context.Context, c state.Cluster, f upFlags) (cluster.UpOptions, error) {
 	o := cluster.UpOptions{Foreground: f.foreground, KeepContext: f.keepContext}
 	o.Settings.Nodes, o.Settings.Join, o.Settings.Bootstrap = f.nodes, f.joining, f.bootstrap
 	if f.timeout < 0 {
@@ -161,12 +167,12 @@ func (a *app) upOptions(c state.Cluster, f upFlags) (cluster.UpOptions, error) {
 		return o, err
 	}
 	if f.config != "" {
-		var file config.Config
-		if f.config == "-" {
-			file, err = config.Read(a.In, "standard input", dir, home)
-		} else {
-			file, err = config.Load(f.config, home)
-		}
+		file, err := await(ctx, func() (config.Config, error) {
+			if f.config == "-" {
+				return config.Read(a.In, "standard input", dir, home)
+			}
+			return config.Load(f.config, home)
+		})
 		if err != nil {
 			return o, err
 		}

@@ -30,10 +30,14 @@ func chooseAddress(c state.Cluster, old *state.Record, s Settings, cfg config.Co
 	given := cfg.AdvertiseAddress
 	var others []netip.AddrPort
 	var last netip.Addr
+	var siblings []state.Cluster
+	if len(members) > 0 {
+		siblings = c.Siblings()
+	}
 	for _, m := range members {
 		if m.Name == c.NodeName(old) {
 			last = m.Endpoint.Addr()
-		} else if m.Endpoint.IsValid() && !slices.ContainsFunc(c.Siblings(), func(s state.Cluster) bool { return s.Name == m.Name }) {
+		} else if m.Endpoint.IsValid() && !slices.Contains(siblings, state.Cluster{Home: c.Home, Name: m.Name}) {
 			others = append(others, m.Endpoint)
 		}
 	}

@@ -59,17 +59,13 @@ func Default(home state.Home) state.Cluster {
 	return usual
 }
 
-// Noun is what messages call c: a node if it has joined, and else a cluster.
-func Noun(c state.Cluster) string {
-	if r, _ := c.Load(); r != nil && r.Joined != nil {
-		return "node"
-	}
-	return "cluster"
-}
+// NameVariable is the environment's way to name a cluster.
+const NameVariable = "KELP_CLUSTER"
 
-// Command spells a kelp command for this cluster.
+// Command spells a kelp command that acts on this cluster, if it is typed where
+// this one was. It reads the state folder, so call it only for a message.
 func Command(c state.Cluster, verb string) string {
-	if c == Default(c.Home) {
+	if cmp.Or(os.Getenv(NameVariable), c.Name) == c.Name && c == Default(c.Home) {
 		return "kelp " + verb
 	}
 	return "kelp --name " + c.Name + " " + verb

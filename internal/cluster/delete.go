@@ -39,12 +39,12 @@ func Delete(ctx context.Context, c state.Cluster, p Progress) error {
 			return err
 		}
 	}
-	done := p.Step("Deleting the " + Noun(c))
+	done := p.Step("Deleting the " + record.Noun())
 	if record != nil && (!lockfile.Held(c.Node().Lock()) || CheckRunning(ctx, c) == nil) {
 		// While it still runs, so that etcd has the votes to let it go.
 		leave(ctx, c, record, p)
 	}
-	if err := eachSibling(c, func(s state.Cluster) error { return discard(ctx, s, p) }); err != nil {
+	if err := atOnce(c.Siblings(), func(s state.Cluster) error { return discard(ctx, s, p) }); err != nil {
 		return err
 	}
 	if _, err := os.Lstat(c.Dir()); err == nil {
@@ -117,6 +117,9 @@ func emptyTrash(ctx context.Context, c state.Cluster, p Progress) error {
 		if err == nil {
 			continue
 		}
+		if errors.Is(err, errCutShort) {
+			err = fmt.Errorf("%w; run kelp delete again to finish", err)
+		}
 		err = fmt.Errorf("remove %s: %w", dir, err)
 		if name[:max(strings.LastIndexByte(name, '-'), 0)] == c.Name || ctx.Err() != nil {
 			errs = append(errs, err)
@@ -126,6 +129,9 @@ func emptyTrash(ctx context.Context, c state.Cluster, p Progress) error {
 	}
 	return errors.Join(errs...)
 }
+
+// errCutShort means that a removal met no obstacle, so another would finish it.
+var errCutShort = errors.New("it was cut short")
 
 // removeAsOwner removes dir from a user namespace, which can remove the files of
 // subordinate IDs and of any mode.
@@ -141,7 +147,9 @@ func removeAsOwner(ctx context.Context, dir string) error {
 	}
 	defer context.AfterFunc(ctx, func() { _ = cmd.Process.Kill() })()
 	if err := cmd.Wait(); ctx.Err() != nil {
-		return fmt.Errorf("%w; run kelp delete again to finish", context.Cause(ctx))
+		return fmt.Errorf("%w: %w", errCutShort, context.Cause(ctx))
+	} else if err != nil && stderr.Len() == 0 {
+		return fmt.Errorf("%w: %w", errCutShort, err)
 	} else if err != nil {
 		return explainLeftovers(dir, errors.New(untrusted.Text(strings.TrimSpace(stderr.String()))))
 	}
@@ -151,7 +159,8 @@ func removeAsOwner(ctx context.Context, dir string) error {
 // Remove removes dir, following neither links nor mounts.
 func Remove(dir string) error {
 	if info, err := os.Lstat(dir); err == nil && info.IsDir() {
-		if err := refuseMounts(dir); err != nil {
+		// The child of a delete that was killed may be removing it too.
+		if err := refuseMounts(dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}

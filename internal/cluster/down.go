@@ -22,20 +22,26 @@ const (
 
 // Down stops the cluster and keeps its data. It reports whether it was running.
 func Down(ctx context.Context, c state.Cluster, p Progress) (wasRunning bool, err error) {
-	running := func(c state.Cluster) bool { return lockfile.Held(c.Node().Lock()) }
-	if !running(c) && !slices.ContainsFunc(c.Siblings(), running) {
-		_, err := load(c)
+	record, err := load(c)
+	siblings := slices.DeleteFunc(c.Siblings(), func(s state.Cluster) bool { return !lockfile.Held(s.Node().Lock()) })
+	if len(siblings) == 0 && !lockfile.Held(c.Node().Lock()) {
 		return false, err
 	}
-	done := p.Step("Stopping the " + Noun(c))
-	if err := eachSibling(c, func(s state.Cluster) error { _, err := Down(ctx, s, quiet{p}); return err }); err != nil {
+	// What runs is stopped, whatever has become of its record.
+	stop := func(node state.Cluster) error {
+		lock, err := seize(ctx, node, client(node).Stop, p)
+		if err == nil {
+			lock.Close()
+		}
+		return err
+	}
+	done := p.Step("Stopping the " + record.Noun())
+	if err := atOnce(siblings, stop); err != nil {
 		return true, err
 	}
-	lock, err := seize(ctx, c, client(c).Stop, p)
-	if err != nil {
+	if err := stop(c); err != nil {
 		return true, err
 	}
-	defer lock.Close()
 	done()
 	return true, nil
 }

@@ -33,7 +33,7 @@ func (b *Bootstrap) fits(c state.Cluster, old *state.Record) error {
 	if b == nil || old == nil || old.Foreign() != nil {
 		return nil
 	}
-	return fmt.Errorf("you have a %s called %q already; use another --name, or run %s first", Noun(c), c.Name, Command(c, "delete"))
+	return fmt.Errorf("you have a %s called %q already; use another --name, or run %s first", old.Noun(), c.Name, Command(c, "delete"))
 }
 
 // foreignStanding is standing in a cluster that is not kelp's, and nil in any other.

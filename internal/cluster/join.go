@@ -34,16 +34,18 @@ func (j *Joining) fits(c state.Cluster, old *state.Record) error {
 	if j == nil || old == nil {
 		return nil
 	}
-	remedy := fmt.Sprintf("use another --name, or run %s first", Command(c, "delete"))
+	var obstacle string
 	switch {
 	case old.Joined == nil:
-		return fmt.Errorf("you have a cluster called %q, so no node can join under that name; %s", c.Name, remedy)
+		obstacle = fmt.Sprintf("you have a cluster called %q, so no node can join under that name", c.Name)
 	case !sameAuthority(old.Authority(), j.Token.CA):
-		return fmt.Errorf("the node %q has joined another cluster; %s", c.Name, remedy)
+		obstacle = fmt.Sprintf("the node %q has joined another cluster", c.Name)
 	case old.Worker() == j.Token.ControlPlane:
-		return fmt.Errorf("the node %q has joined in another role than this token's; %s", c.Name, remedy)
+		obstacle = fmt.Sprintf("the node %q has joined in another role than this token's", c.Name)
+	default:
+		return nil
 	}
-	return nil
+	return fmt.Errorf("%s; use another --name, or run %s first", obstacle, Command(c, "delete"))
 }
 
 // sameAuthority compares keys, which outlive certificates.

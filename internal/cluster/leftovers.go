@@ -7,8 +7,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"kelp/internal/lockfile"
 	"kelp/internal/state"
 )
@@ -18,7 +16,7 @@ import (
 func sweep(ctx context.Context, home state.Home, p Progress) {
 	entries, _ := os.ReadDir(home.Temp())
 	for _, entry := range entries {
-		if strings.HasSuffix(entry.Name(), lockfile.Beside) {
+		if strings.HasSuffix(entry.Name(), lockfile.Beside) && ctx.Err() == nil {
 			if lock, err := lockfile.Try(filepath.Join(home.Temp(), entry.Name()), lockfile.Exclusive); err == nil {
 				removeLocked(ctx, lock, p)
 			}
@@ -37,15 +35,4 @@ func removeLocked(ctx context.Context, lock *os.File, p Progress) {
 	if err != nil {
 		p.Note(fmt.Sprintf("remove %s: %v", dir, err))
 	}
-}
-
-// fullDiskNotes explains a cluster whose disk is so full that pods are evicted.
-func fullDiskNotes(c state.Cluster) []string {
-	const evictBelow = 256 << 20
-	var disk unix.Statfs_t
-	if unix.Statfs(c.Dir(), &disk) != nil || disk.Blocks == 0 || disk.Bavail*uint64(disk.Frsize) >= evictBelow {
-		return nil
-	}
-	return []string{fmt.Sprintf("the disk of %s is full, with %d MiB free, so pods are evicted and etcd may refuse writes; free some space, and the cluster recovers by itself",
-		c.Home, disk.Bavail*uint64(disk.Frsize)>>20)}
 }

@@ -48,7 +48,11 @@ func (s *Started) startSiblings(ctx context.Context, c state.Cluster, cfg config
 	if err != nil {
 		return err
 	}
-	defer func() { _ = RevokeToken(context.WithoutCancel(ctx), c, token.ID()) }() // It was never shown, and expires.
+	defer func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+		defer cancel()
+		_ = RevokeToken(ctx, c, token.ID()) // It was never shown, and expires.
+	}()
 
 	// These are the first node's alone.
 	cfg.Nodes, cfg.AdvertiseAddress, cfg.MeshPort, cfg.APIServer.Port = 0, netip.Addr{}, 0, 0
@@ -75,9 +79,8 @@ func (s *Started) startSiblings(ctx context.Context, c state.Cluster, cfg config
 	return nil
 }
 
-// eachSibling does the same to all of c's further nodes at once.
-func eachSibling(c state.Cluster, do func(state.Cluster) error) error {
-	siblings := c.Siblings()
+// atOnce does the same to all of a cluster's further nodes.
+func atOnce(siblings []state.Cluster, do func(state.Cluster) error) error {
 	errs := make([]error, len(siblings))
 	var all sync.WaitGroup
 	for i, sibling := range siblings {

@@ -27,14 +27,11 @@ func SaveSnapshot(ctx context.Context, c state.Cluster, file string, volumes boo
 	if record.Joined != nil {
 		return fmt.Errorf("%q is a node that joined a cluster; a snapshot is saved on that cluster's first node", c.Name)
 	}
-	if err := CheckRunning(ctx, c); err != nil {
+	status, err := liveStatus(ctx, c)
+	if err != nil {
 		return err
 	}
 	if err := checkDestination(c.Home, file); err != nil {
-		return err
-	}
-	status, err := client(c).Status(ctx)
-	if err != nil {
 		return err
 	}
 	// The manifest must name the Kubernetes that wrote the objects.

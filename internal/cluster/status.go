@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"kelp/internal/config"
 	"kelp/internal/keeper"
 	"kelp/internal/lockfile"
@@ -54,7 +56,20 @@ type Status struct {
 
 // Inspect returns the status of a cluster that exists.
 func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
-	s := Status{Name: c.Name, State: Unknown, Context: c.Context(), Folder: c.Dir()}
+	s, err := inspectNode(ctx, c)
+	if err != nil {
+		return s, err
+	}
+	for _, sibling := range c.Siblings() {
+		other, _ := inspectNode(ctx, sibling)
+		s.Siblings[sibling.Name] = other.State
+	}
+	return s, nil
+}
+
+// inspectNode is Inspect, but leaves Siblings empty.
+func inspectNode(ctx context.Context, c state.Cluster) (Status, error) {
+	s := Status{Name: c.Name, State: Unknown, Context: c.Context(), Folder: c.Dir(), Siblings: map[string]keeper.State{}}
 	record, err := load(c)
 	if err != nil {
 		return s, err
@@ -63,11 +78,6 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 	s.Snapshotter, s.SubordinateIDs = record.Node.Snapshotter, record.Node.IDs.UIDs.Size()-1
 	if s.Joined = record.Joined; record.Worker() {
 		s.APIServer, s.Context = "", ""
-	}
-	s.Siblings = map[string]keeper.State{}
-	for _, sibling := range c.Siblings() {
-		other, _ := Inspect(ctx, sibling)
-		s.Siblings[sibling.Name] = other.State
 	}
 	if HasService(c) {
 		s.Service = ServiceName(c)
@@ -88,10 +98,12 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 		s.Notes = []string{err.Error()}
 	case !lockfile.Held(c.Node().Lock()):
 		s.State = keeper.Stopped
-	case elsewhere(c) != nil:
-		s.Notes = []string{elsewhere(c).Error()}
 	default:
-		s.State = keeper.Starting
+		if err := elsewhere(c); err != nil {
+			s.Notes = []string{err.Error()}
+		} else {
+			s.State = keeper.Starting
+		}
 	}
 	s.Notes = append(s.Notes, fullDiskNotes(c)...)
 	if s.IDBlocks, err = countBlocks(c, record.Node.IDs, record.Config.UserNamespaces); err != nil {
@@ -105,22 +117,48 @@ func Inspect(ctx context.Context, c state.Cluster) (Status, error) {
 func List(ctx context.Context, home state.Home) ([]Status, error) {
 	clusters, err := home.Clusters()
 	list := []Status{}
+	siblingsOf := map[string]map[string]keeper.State{}
 	for _, c := range clusters {
-		s, err := Inspect(ctx, c)
+		s, err := inspectNode(ctx, c)
 		if err != nil {
 			s.Notes = []string{err.Error()}
 		}
-		list = append(list, s)
+		list, siblingsOf[s.Name] = append(list, s), s.Siblings
+	}
+	for _, s := range list {
+		if s.Joined != nil && siblingsOf[s.Joined.Parent] != nil {
+			siblingsOf[s.Joined.Parent][s.Name] = s.State
+		}
 	}
 	return list, err
+}
+
+// liveStatus asks the keeper of a cluster that must be running.
+func liveStatus(ctx context.Context, c state.Cluster) (keeper.Status, error) {
+	status, err := client(c).Status(ctx)
+	if errors.Is(err, keeper.ErrAbsent) {
+		err = notRunning(c)
+	}
+	return status, err
 }
 
 func notRunning(c state.Cluster) error {
 	if _, err := load(c); err != nil {
 		return err
 	}
-	if lockfile.Held(c.Node().Lock()) && elsewhere(c) != nil {
-		return elsewhere(c)
+	if err := elsewhere(c); err != nil && lockfile.Held(c.Node().Lock()) {
+		return err
 	}
 	return fmt.Errorf("cluster %q is not running; start it with %s", c.Name, Command(c, "up"))
+}
+
+// fullDiskNotes explains a cluster whose disk is so full that pods are evicted.
+func fullDiskNotes(c state.Cluster) []string {
+	const evictBelow = 256 << 20
+	var disk unix.Statfs_t
+	if unix.Statfs(c.Dir(), &disk) != nil || disk.Blocks == 0 || disk.Bavail*uint64(disk.Frsize) >= evictBelow {
+		return nil
+	}
+	return []string{fmt.Sprintf("the disk of %s is full, with %d MiB free, so pods are evicted and etcd may refuse writes; free some space, and the cluster recovers by itself",
+		c.Home, disk.Bavail*uint64(disk.Frsize)>>20)}
 }

@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -31,10 +30,7 @@ func admin(ctx context.Context, c state.Cluster) (*join.Admin, keeper.Status, er
 	if err := CheckAdmin(c); err != nil {
 		return nil, keeper.Status{}, err
 	}
-	status, err := client(c).Status(ctx)
-	if errors.Is(err, keeper.ErrAbsent) {
-		err = notRunning(c)
-	}
+	status, err := liveStatus(ctx, c)
 	if err != nil {
 		return nil, status, err
 	}

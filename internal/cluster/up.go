@@ -152,7 +152,8 @@ func start(ctx context.Context, c state.Cluster, lock *os.File, o UpOptions, p P
 	}
 	if err != nil {
 		child.Abort()
-		return runningNode{}, fmt.Errorf("%w\nThe %s is stopped, with its data kept. For details: %s", err, Noun(c), Command(c, "logs"))
+		record, _ := c.Load()
+		return runningNode{}, fmt.Errorf("%w\nThe %s is stopped, with its data kept. For details: %s", err, record.Noun(), Command(c, "logs"))
 	}
 	for _, note := range status.Notes {
 		p.Note(note)
@@ -219,12 +220,12 @@ func adopt(ctx context.Context, c state.Cluster, status keeper.Status, o UpOptio
 	if err := checkFixed(c, record.Addresses, wanted.Network); err != nil {
 		return err
 	}
-	restart := fmt.Sprintf("run %s, then this command again", Command(c, "down"))
+	restart := func() string { return fmt.Sprintf("run %s, then this command again", Command(c, "down")) }
 	if changed := config.Changed(status.Config, wanted); len(changed) > 0 {
-		p.Note(fmt.Sprintf("these changed settings need a restart and are not in force: %s; %s", strings.Join(changed, ", "), restart))
+		p.Note(fmt.Sprintf("these changed settings need a restart and are not in force: %s; %s", strings.Join(changed, ", "), restart()))
 	}
 	if status.Version != version.Kelp {
-		p.Note(fmt.Sprintf("the cluster runs kelp %s, and this is %s; to switch, %s", status.Version, version.Kelp, restart))
+		p.Note(fmt.Sprintf("the cluster runs kelp %s, and this is %s; to switch, %s", status.Version, version.Kelp, restart()))
 	}
 	return addContext(ctx, c, o)
 }

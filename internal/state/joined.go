@@ -38,6 +38,15 @@ func (r *Record) Foreign() *foreign.Cluster {
 // Worker reports whether the node has no control plane.
 func (r *Record) Worker() bool { return r.Joined != nil && r.Joined.Worker }
 
+// Noun is what messages call the record's owner: a node if it has joined, and
+// else a cluster. The record may be nil.
+func (r *Record) Noun() string {
+	if r != nil && r.Joined != nil {
+		return "node"
+	}
+	return "cluster"
+}
+
 // Authority is CA as DER, or nil.
 func (r *Record) Authority() []byte {
 	if block, _ := pem.Decode(r.CA); block != nil {

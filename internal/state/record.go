@@ -55,9 +55,14 @@ type NodeRecord struct {
 
 // Load reads the record. It returns nil for a cluster that does not exist.
 func (c Cluster) Load() (*Record, error) {
+	// Another command may create or delete the cluster meanwhile, so its record is
+	// lost only if the cluster is there both before and after.
+	existed := c.Exists()
 	data, err := os.ReadFile(c.recordFile())
-	if errors.Is(err, fs.ErrNotExist) && !c.Exists() {
+	if missing := errors.Is(err, fs.ErrNotExist); missing && (!existed || !c.Exists()) {
 		return nil, nil
+	} else if err != nil && !missing {
+		return nil, fmt.Errorf("read the record of cluster %q: %w", c.Name, err)
 	}
 	var header struct {
 		Format int `json:"format"`

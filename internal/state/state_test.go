@@ -82,6 +82,40 @@ func TestRecordsThatAreRefused(t *testing.T) {
 	}
 }
 
+func TestARecordThatCannotBeReadIsNoReasonToDelete(t *testing.T) {
+	c := Cluster{Home: Home(t.TempDir()), Name: "kelp"}
+	if err := os.MkdirAll(c.recordFile(), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := c.Load(); err == nil || strings.Contains(err.Error(), "kelp delete") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestARecordThatComesOrGoesIsNotDamaged(t *testing.T) {
+	whole, err := os.ReadFile("testdata/format1.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	c := withRecord(t, string(whole))
+	for round := range 400 {
+		from, to := c.Dir(), c.Home.Temp()
+		if round%2 == 1 {
+			from, to = to, from
+		}
+		moved := make(chan error, 1)
+		go func() { moved <- os.Rename(from, to) }()
+		for len(moved) == 0 {
+			if _, err := c.Load(); err != nil {
+				t.Error(err)
+			}
+		}
+		if err := <-moved; err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
 func TestNames(t *testing.T) {
 	for name, valid := range map[string]bool{
 		"a": true, "dev-2": true, strings.Repeat("a", 40): true,
