@@ -15,8 +15,8 @@ import (
 	"time"
 )
 
-// MaxFile is how much of a file's end a bundle keeps.
-const MaxFile = 4 << 20
+// maxFile is how much of a file's end a bundle keeps.
+const maxFile = 4 << 20
 
 // A Bundle gathers files and secrets, in any order. Its zero value is empty.
 type Bundle struct {
@@ -51,7 +51,7 @@ func (b *Bundle) Pack(w io.Writer, folder string, date time.Time) error {
 	return errors.Join(archive.Close(), compressed.Close())
 }
 
-// tail keeps the last MaxFile bytes that were written to it.
+// tail keeps the last maxFile bytes that were written to it.
 type tail struct {
 	kept bytes.Buffer
 	cut  bool
@@ -59,7 +59,7 @@ type tail struct {
 
 func (t *tail) Write(p []byte) (int, error) {
 	t.kept.Write(p)
-	if extra := t.kept.Len() - MaxFile; extra > 0 {
+	if extra := t.kept.Len() - maxFile; extra > 0 {
 		t.kept.Next(extra)
 		t.cut = true
 	}

@@ -108,11 +108,11 @@ func TestSecretsInSettings(t *testing.T) {
 
 func TestALongFileKeepsItsLastWholeLines(t *testing.T) {
 	var file tail
-	for i := range MaxFile / 5 {
+	for i := range maxFile / 5 {
 		_, _ = fmt.Fprintf(&file, "%08d\n", i)
 	}
 	lines := strings.Split(file.String(), "\n")
-	if len(lines) > MaxFile/9+2 || len(lines[1]) != 8 || lines[len(lines)-2] != fmt.Sprintf("%08d", MaxFile/5-1) {
+	if len(lines) > maxFile/9+2 || len(lines[1]) != 8 || lines[len(lines)-2] != fmt.Sprintf("%08d", maxFile/5-1) {
 		t.Errorf("got %d lines, from %q to %q", len(lines), lines[:2], lines[len(lines)-2:])
 	}
 }

@@ -56,7 +56,7 @@ type Request struct {
 	Kubeconfig []byte `json:"kubeconfig"`
 	Path       string `json:"path"`
 	Name       string `json:"name"`
-	// MachineID is set for a node that has joined before.
+	// MachineID tells a node that joins again from another of its name.
 	MachineID string        `json:"machineID,omitempty"`
 	Config    config.Config `json:"config"`
 }

@@ -24,8 +24,8 @@ const (
 	maxAnswer  = 16 << 20
 )
 
-// ErrUnreachable means that no control-plane node answered.
-var ErrUnreachable = errors.New("cannot reach the cluster")
+// errUnreachable means that no control-plane node answered.
+var errUnreachable = errors.New("cannot reach the cluster")
 
 // client calls the API, at the first of its servers that answers.
 type client struct {
@@ -89,7 +89,7 @@ func (c *client) call(ctx context.Context, method, path string, in, out any) err
 	if len(faults) == 0 {
 		faults = append(faults, "no other control-plane node is known")
 	}
-	return fmt.Errorf("%w (%s)", ErrUnreachable, strings.Join(faults, "; "))
+	return fmt.Errorf("%w (%s)", errUnreachable, strings.Join(faults, "; "))
 }
 
 func (c *client) callAt(ctx context.Context, server netip.AddrPort, method, path string, body []byte, out any) error {

@@ -37,7 +37,7 @@ func Present(ctx context.Context, t Token) (Invitation, error) {
 	switch err := api.call(ctx, http.MethodGet, "/version", nil, &server); {
 	case refused(err, http.StatusUnauthorized):
 		return Invitation{}, unknown(t)
-	case errors.Is(err, ErrUnreachable):
+	case errors.Is(err, errUnreachable):
 		return Invitation{}, fmt.Errorf("%w; check that it is up, and that no firewall blocks that TCP port", err)
 	case err != nil:
 		return Invitation{}, err

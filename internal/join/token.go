@@ -35,8 +35,8 @@ type Token struct {
 
 const (
 	tokenPrefix = "kelp1."
-	// MaxTokenFile bounds a file that holds a token.
-	MaxTokenFile = 64 << 10
+	// maxTokenFile bounds a file that holds a token.
+	maxTokenFile = 64 << 10
 	maxServers   = 16
 )
 
@@ -63,11 +63,11 @@ func checksum(body string) string { return fmt.Sprintf("%08x", crc32.ChecksumIEE
 // ReadToken reads a token from a file, which may have comments and blank lines,
 // and may wrap the token as mail does. No error repeats any of it.
 func ReadToken(r io.Reader) (Token, error) {
-	data, err := io.ReadAll(io.LimitReader(r, MaxTokenFile+1))
+	data, err := io.ReadAll(io.LimitReader(r, maxTokenFile+1))
 	if err != nil {
 		return Token{}, err
-	} else if len(data) > MaxTokenFile {
-		return Token{}, fmt.Errorf("it is over %d bytes, so it is no token", MaxTokenFile)
+	} else if len(data) > maxTokenFile {
+		return Token{}, fmt.Errorf("it is over %d bytes, so it is no token", maxTokenFile)
 	}
 	var text strings.Builder
 	for line := range bytes.FieldsFuncSeq(bytes.TrimPrefix(data, []byte("\ufeff")), func(r rune) bool { return r == '\n' || r == '\r' }) {

@@ -56,7 +56,7 @@ func TestABadTokenIsNamedAndNotRepeated(t *testing.T) {
 	wantFault("kelp2"+text[5:], "newer kelp")
 	wantFault(text+"\n"+text, "more than one")
 	wantFault(Token{}.Text(), "not made by")
-	wantFault(strings.Repeat("\n", MaxTokenFile)+text, "over")
+	wantFault(strings.Repeat("\n", maxTokenFile)+text, "over")
 }
 
 func FuzzReadToken(f *testing.F) {

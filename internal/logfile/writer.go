@@ -9,8 +9,8 @@ import (
 	"sync"
 )
 
-// MaxSize is the size at which a log is rotated.
-const MaxSize = 8 << 20
+// maxSize is the size at which a log is rotated.
+const maxSize = 8 << 20
 
 func current(name string) string  { return name + ".log" }
 func previous(name string) string { return name + ".log.1" }
@@ -27,7 +27,7 @@ type Writer struct {
 
 // NewWriter returns the writer of the named log in dir.
 func NewWriter(dir, name string) *Writer {
-	return &Writer{dir: dir, name: name, limit: MaxSize}
+	return &Writer{dir: dir, name: name, limit: maxSize}
 }
 
 // Write never fails: a full disk must not stop a component, so what cannot be
