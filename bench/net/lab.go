@@ -193,8 +193,8 @@ func (l *lab) ask(ctx context.Context, address netip.AddrPort, j job) (o outcome
 	return o, nil
 }
 
-// procDirs finds the processes that have one of words in their arguments.
-func (l *lab) procDirs(words ...string) (gauge.Processes, error) {
+// processes finds the processes that have one of words in their arguments.
+func (l *lab) processes(words ...string) (gauge.Processes, error) {
 	near, nearErr := gauge.Of(l.near, words...)
 	far, farErr := gauge.Of(l.far, words...)
 	return append(near, far...), errors.Join(nearErr, farErr)

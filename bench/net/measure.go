@@ -118,7 +118,7 @@ func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Dura
 	if t.stock {
 		buffers = stockBuffers
 	}
-	processes, err := l.procDirs(append([]string{"netbench"}, c.helpers...)...)
+	processes, err := l.processes(append([]string{"netbench"}, c.helpers...)...)
 	if err = errors.Join(err, l.near.Host.Sysctl(buffers)); err != nil {
 		return outcome{}, 0, err
 	}

@@ -32,6 +32,7 @@ import (
 	"kelp/internal/net/quota"
 	"kelp/internal/net/reach"
 	"kelp/internal/net/relay"
+	"kelp/internal/net/resolvconf"
 	"kelp/internal/net/resolver"
 	"kelp/internal/ready"
 )
@@ -213,7 +214,7 @@ func (a *agent) serveAPI(ctx context.Context, server *ingress.Server, address ne
 
 func (a *agent) serveDNS(ctx context.Context, thread *netns.Thread, limit int) error {
 	forwarder := &resolver.Forwarder{
-		Servers: func() []netip.AddrPort { return resolver.HostServers("/etc/resolv.conf") },
+		Servers: func() []netip.AddrPort { return resolver.HostServers(resolvconf.Path) },
 		Slots:   quota.New(limit),
 	}
 	return thread.Do(func() error {

@@ -19,6 +19,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 	"github.com/containernetworking/cni/pkg/version"
+	"go4.org/netipx"
 )
 
 const (
@@ -146,8 +147,8 @@ func result(a Attachment, c *config, args *skel.CmdArgs) *current.Result {
 	}}
 	for i, addr := range a.Addrs {
 		via := net.IP(gateway(c.Slices[i]).AsSlice())
-		r.IPs = append(r.IPs, &current.IPConfig{Interface: new(1), Address: *single(addr), Gateway: via})
-		r.Routes = append(r.Routes, &types.Route{Dst: *ipNet(netip.PrefixFrom(addr, 0)), GW: via})
+		r.IPs = append(r.IPs, &current.IPConfig{Interface: new(1), Address: *netipx.AddrIPNet(addr), Gateway: via})
+		r.Routes = append(r.Routes, &types.Route{Dst: *netipx.PrefixIPNet(netip.PrefixFrom(addr, 0).Masked()), GW: via})
 	}
 	return r
 }

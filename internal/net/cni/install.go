@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/atomicfile"
@@ -57,7 +58,7 @@ func InstallOn(mtu, sendMTU int, slices ...netip.Prefix) error {
 func prepare(ctx context.Context, c *config) error {
 	for _, slice := range c.Slices {
 		// An address that no pod has must not follow the default route out.
-		if err := netlink.RouteReplace(&netlink.Route{Dst: ipNet(slice), Type: unix.RTN_UNREACHABLE}); err != nil {
+		if err := netlink.RouteReplace(&netlink.Route{Dst: netipx.PrefixIPNet(slice), Type: unix.RTN_UNREACHABLE}); err != nil {
 			return fmt.Errorf("route %s: %w", slice, err)
 		}
 	}

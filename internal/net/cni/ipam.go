@@ -8,6 +8,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/plugins/plugins/ipam/host-local/backend/allocator"
 	"github.com/containernetworking/plugins/plugins/ipam/host-local/backend/disk"
+	"go4.org/netipx"
 )
 
 // gateway is the node's address on every pod's link.
@@ -31,7 +32,7 @@ func (s State) allocate(slices []netip.Prefix, id, ifName string) ([]netip.Addr,
 	defer store.Close()
 	var addrs []netip.Addr
 	for i, slice := range slices {
-		ranges := allocator.RangeSet{{Subnet: types.IPNet(*ipNet(slice)), Gateway: gateway(slice).AsSlice()}}
+		ranges := allocator.RangeSet{{Subnet: types.IPNet(*netipx.PrefixIPNet(slice)), Gateway: gateway(slice).AsSlice()}}
 		if err := ranges.Canonicalize(); err != nil {
 			return nil, err
 		}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/layout"
@@ -105,13 +106,13 @@ func connect(a Attachment, c *config, nsPath, ifName string) error {
 // entry does not count against the limit that all namespaces of a host share.
 func pointToPoint(h *netlink.Handle, link netlink.Link, local, remote netip.Addr, remoteMAC net.HardwareAddr) error {
 	index := link.Attrs().Index
-	if err := h.AddrAdd(link, &netlink.Addr{IPNet: single(local), Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}); err != nil {
+	if err := h.AddrAdd(link, &netlink.Addr{IPNet: netipx.AddrIPNet(local), Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}); err != nil {
 		return err
 	}
 	if err := h.NeighSet(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: remote.AsSlice(), HardwareAddr: remoteMAC}); err != nil {
 		return err
 	}
-	if err := h.RouteAdd(&netlink.Route{LinkIndex: index, Dst: single(remote), Scope: netlink.SCOPE_LINK}); err != nil {
+	if err := h.RouteAdd(&netlink.Route{LinkIndex: index, Dst: netipx.AddrIPNet(remote), Scope: netlink.SCOPE_LINK}); err != nil {
 		return err
 	}
 	return awaitLocal(h, local)
@@ -174,13 +175,7 @@ func checkRoutes(a Attachment) error {
 	return nil
 }
 
-func single(a netip.Addr) *net.IPNet { return ipNet(netip.PrefixFrom(a, a.BitLen())) }
-
-func ipNet(p netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: p.Masked().Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
-}
-
 func toAddr(ip net.IP) netip.Addr {
-	a, _ := netip.AddrFromSlice(ip)
-	return a.Unmap()
+	a, _ := netipx.FromStdIP(ip)
+	return a
 }

@@ -76,14 +76,14 @@ type Gateway struct {
 }
 
 // New makes a gateway, and links the empty namespace node to it.
-func New(spec Spec, node *os.File, mtu int) (*Gateway, error) {
+func New(spec Spec, node *os.File) (*Gateway, error) {
 	thread, err := netns.New()
 	if err != nil {
 		return nil, err
 	}
 	g := &Gateway{thread, spec}
 	err = g.Do(func() error {
-		if err := g.link(node, mtu); err != nil {
+		if err := g.link(node); err != nil {
 			return fmt.Errorf("set up the gateway: %w", err)
 		}
 		if err := netns.Enter(node); err != nil {
@@ -101,7 +101,7 @@ func New(spec Spec, node *os.File, mtu int) (*Gateway, error) {
 	return g, nil
 }
 
-func (g *Gateway) link(node *os.File, mtu int) error {
+func (g *Gateway) link(node *os.File) error {
 	// A new namespace copies the host's IPv4 settings, so those that matter are set.
 	err := g.spec.sysctls(map[string]string{
 		"ipv4/ip_forward": "0", "ipv4/conf/all/rp_filter": "0", "ipv4/conf/default/rp_filter": "0",
@@ -117,7 +117,7 @@ func (g *Gateway) link(node *os.File, mtu int) error {
 		return err
 	}
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.MTU, attrs.HardwareAddr = NodeLink, mtu, gatewayMAC
+	attrs.Name, attrs.MTU, attrs.HardwareAddr = NodeLink, MaxMTU, gatewayMAC
 	veth := netlink.NewVeth(attrs)
 	veth.PeerName, veth.PeerHardwareAddr, veth.PeerNamespace = "eth0", nodeMAC, netlink.NsFd(node.Fd())
 	if err := netlink.LinkAdd(veth); errors.Is(err, unix.EOPNOTSUPP) {

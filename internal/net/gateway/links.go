@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 )
 
@@ -42,7 +43,7 @@ func bringUp(name string) (lo, link netlink.Link, err error) {
 }
 
 func addAddress(link netlink.Link, a netip.Addr) error {
-	return describe(netlink.AddrAdd(link, &netlink.Addr{IPNet: ipNet(single(a)), Flags: unix.IFA_F_NODAD}), "address", a)
+	return describe(netlink.AddrAdd(link, &netlink.Addr{IPNet: netipx.AddrIPNet(a), Flags: unix.IFA_F_NODAD}), "address", a)
 }
 
 // addNeighbour spares the first packet a wait for ARP or neighbour discovery.
@@ -54,11 +55,11 @@ func addNeighbour(link netlink.Link, a netip.Addr, mac net.HardwareAddr) error {
 // addRoutes routes ranges through the neighbour via.
 func addRoutes(link netlink.Link, via netip.Addr, ranges ...netip.Prefix) error {
 	index := link.Attrs().Index
-	if err := netlink.RouteReplace(&netlink.Route{LinkIndex: index, Dst: ipNet(single(via)), Scope: netlink.SCOPE_LINK}); err != nil {
+	if err := netlink.RouteReplace(&netlink.Route{LinkIndex: index, Dst: netipx.AddrIPNet(via), Scope: netlink.SCOPE_LINK}); err != nil {
 		return describe(err, "route to", via)
 	}
 	for _, r := range ranges {
-		if err := netlink.RouteReplace(&netlink.Route{LinkIndex: index, Dst: ipNet(r), Gw: via.AsSlice()}); err != nil {
+		if err := netlink.RouteReplace(&netlink.Route{LinkIndex: index, Dst: netipx.PrefixIPNet(r), Gw: via.AsSlice()}); err != nil {
 			return describe(err, "route to", r)
 		}
 	}
@@ -66,7 +67,7 @@ func addRoutes(link netlink.Link, via netip.Addr, ranges ...netip.Prefix) error 
 }
 
 func addLocal(lo netlink.Link, table int, r netip.Prefix) error {
-	route := &netlink.Route{LinkIndex: lo.Attrs().Index, Dst: ipNet(r), Table: table, Type: unix.RTN_LOCAL, Scope: netlink.SCOPE_HOST}
+	route := &netlink.Route{LinkIndex: lo.Attrs().Index, Dst: netipx.PrefixIPNet(r), Table: table, Type: unix.RTN_LOCAL, Scope: netlink.SCOPE_HOST}
 	return describe(netlink.RouteAdd(route), "local route to", r)
 }
 
@@ -88,7 +89,3 @@ func describe(err error, what string, subject fmt.Stringer) error {
 func single(a netip.Addr) netip.Prefix { return netip.PrefixFrom(a, a.BitLen()) }
 
 func everything(like netip.Addr) netip.Prefix { return netip.PrefixFrom(like, 0).Masked() }
-
-func ipNet(p netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
-}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/layout"
@@ -176,7 +177,7 @@ func within(r netip.Prefix, offset, offset6 int) terms {
 		offset = offset6
 	}
 	return append(version(r.Addr()), load(expr.PayloadBaseNetworkHeader, offset, len(address)),
-		mask(ipNet(r).Mask...), compare(expr.CmpOpEq, address...))
+		mask(netipx.PrefixIPNet(r).Mask...), compare(expr.CmpOpEq, address...))
 }
 
 func fromPort(number uint16) terms { return port(0, number) }

@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -101,7 +100,7 @@ func lacksAddress(err error) bool {
 func firstUnprivilegedPort() uint16 {
 	port := uint16(1024)
 	if text, err := os.ReadFile("/proc/sys/net/ipv4/ip_unprivileged_port_start"); err == nil {
-		_, _ = fmt.Sscan(strings.TrimSpace(string(text)), &port)
+		_, _ = fmt.Sscan(string(text), &port)
 	}
 	return port
 }

@@ -14,10 +14,9 @@ type Offload struct {
 }
 
 const (
-	tcpChecksum = 16
-	optionEnd   = 0
-	optionNOP   = 1
-	optionMSS   = 2
+	optionEnd = 0
+	optionNOP = 1
+	optionMSS = 2
 	// minSegment is the least that Linux uses.
 	minSegment = 48
 )

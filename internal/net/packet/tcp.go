@@ -5,6 +5,8 @@ import "net/netip"
 const (
 	tcpSize    = 20
 	tcpMaxSize = 60
+	// tcpChecksum is an offset in the header.
+	tcpChecksum = 16
 
 	flagFIN = 0x01
 	flagSYN = 0x02
@@ -58,6 +60,6 @@ func (s *SYN) Quote() Quote {
 
 func appendTCP(b []byte, src, dst netip.Addr, header []byte) []byte {
 	b = append(appendIP(b, src, dst, protoTCP, len(header)), header...)
-	seal(b[len(b)-len(header):], 16, src, dst, protoTCP)
+	seal(b[len(b)-len(header):], tcpChecksum, src, dst, protoTCP)
 	return b
 }

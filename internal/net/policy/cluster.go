@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"kelp/internal/net/cni"
+	"kelp/internal/net/objects"
 	"kelp/internal/plan"
 )
 
@@ -48,7 +49,7 @@ func endpoints(n *plan.Node, pods []*corev1.Pod, attached []cni.Attachment) []en
 	for _, pod := range pods {
 		if pod.Spec.NodeName == n.Name {
 			local[types.NamespacedName{Namespace: pod.Namespace, Name: pod.Name}] = pod
-		} else if !pod.Spec.HostNetwork && !finished(pod) {
+		} else if !pod.Spec.HostNetwork && !objects.Finished(pod) {
 			all = append(all, endpoint{namespace: pod.Namespace, labels: pod.Labels, addrs: statusAddrs(pod), ports: namedPorts(pod)})
 		}
 	}
@@ -81,30 +82,16 @@ func dnsEndpoint(n *plan.Node) endpoint {
 
 const dnsPort = 53
 
-func finished(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-}
-
 func statusAddrs(pod *corev1.Pod) []netip.Addr {
 	var addrs []netip.Addr
 	for _, ip := range pod.Status.PodIPs {
-		if a, err := netip.ParseAddr(ip.IP); err == nil {
-			addrs = append(addrs, a.Unmap().WithZone(""))
+		if a := objects.ParseIP(ip.IP); a.IsValid() {
+			addrs = append(addrs, a)
 		}
 	}
 	return addrs
 }
 
-// namedPorts counts sidecars, but not the init containers that end.
 func namedPorts(pod *corev1.Pod) []corev1.ContainerPort {
-	var ports []corev1.ContainerPort
-	for i := range pod.Spec.Containers {
-		ports = append(ports, pod.Spec.Containers[i].Ports...)
-	}
-	for i := range pod.Spec.InitContainers {
-		if c := &pod.Spec.InitContainers[i]; c.RestartPolicy != nil && *c.RestartPolicy == corev1.ContainerRestartPolicyAlways {
-			ports = append(ports, c.Ports...)
-		}
-	}
-	return slices.DeleteFunc(ports, func(p corev1.ContainerPort) bool { return p.Name == "" })
+	return slices.DeleteFunc(objects.Ports(pod), func(p corev1.ContainerPort) bool { return p.Name == "" })
 }

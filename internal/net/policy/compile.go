@@ -12,7 +12,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
-	netutils "k8s.io/utils/net"
+
+	"kelp/internal/net/objects"
 )
 
 type direction = networkingv1.PolicyType
@@ -202,26 +203,15 @@ func selector(s *metav1.LabelSelector) labels.Selector {
 
 func resolveBlock(block *networkingv1.IPBlock) *netipx.IPSet {
 	var b netipx.IPSetBuilder
-	b.AddPrefix(parseCIDR(block.CIDR))
+	b.AddPrefix(objects.ParseCIDR(block.CIDR))
 	for _, except := range block.Except {
-		b.RemovePrefix(parseCIDR(except))
+		b.RemovePrefix(objects.ParseCIDR(except))
 	}
 	set, err := b.IPSet()
 	if err != nil {
 		return nil
 	}
 	return set
-}
-
-// parseCIDR reads the old spellings too, as the API server does: host bits,
-// leading zeros, and IPv4 written as IPv6. It gives the zero prefix for the rest.
-func parseCIDR(text string) netip.Prefix {
-	_, cidr, err := netutils.ParseCIDRSloppy(text)
-	if err != nil {
-		return netip.Prefix{}
-	}
-	p, _ := netip.ParsePrefix(cidr.String())
-	return p
 }
 
 // resolvePort serves both directions, since a name always means a port of the

@@ -27,6 +27,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"kelp/internal/net/cni"
+	"kelp/internal/net/objects"
 	"kelp/internal/plan"
 )
 
@@ -89,7 +90,7 @@ func Run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 }
 
 func podChanged(a, b *corev1.Pod) bool {
-	return a.UID != b.UID || a.Spec.NodeName != b.Spec.NodeName || finished(a) != finished(b) ||
+	return a.UID != b.UID || a.Spec.NodeName != b.Spec.NodeName || objects.Finished(a) != objects.Finished(b) ||
 		!maps.Equal(a.Labels, b.Labels) || !slices.Equal(a.Status.PodIPs, b.Status.PodIPs)
 }
 

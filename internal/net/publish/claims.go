@@ -10,11 +10,11 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
-	netutils "k8s.io/utils/net"
 
 	"kelp/internal/layout"
 	"kelp/internal/net/addrs"
 	"kelp/internal/net/cni"
+	"kelp/internal/net/objects"
 	"kelp/internal/net/ports"
 	"kelp/internal/plan"
 )
@@ -118,7 +118,7 @@ func serviceClaims(n *plan.Node, s *corev1.Service, endpointSlices []*discoveryv
 func clusterIPs(s *corev1.Service) []netip.Addr {
 	var ips []netip.Addr
 	for _, text := range s.Spec.ClusterIPs {
-		if ip := parseIP(text); ip.IsValid() {
+		if ip := objects.ParseIP(text); ip.IsValid() {
 			ips = append(ips, ip)
 		}
 	}
@@ -137,24 +137,20 @@ func sourceRanges(s *corev1.Service) []netip.Prefix {
 	}
 	var ranges []netip.Prefix
 	for _, text := range texts {
-		var p netip.Prefix
-		if _, cidr, err := netutils.ParseCIDRSloppy(strings.TrimSpace(text)); err == nil {
-			p, _ = netip.ParsePrefix(cidr.String())
-		}
-		ranges = append(ranges, p)
+		ranges = append(ranges, objects.ParseCIDR(strings.TrimSpace(text)))
 	}
 	return ranges
 }
 
 // hasHostPorts reports whether a pod wants ports of this node.
 func hasHostPorts(n *plan.Node, pod *corev1.Pod) bool {
-	return pod.Spec.NodeName == n.Name && pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed && len(hostPorts(pod)) > 0
+	return pod.Spec.NodeName == n.Name && !objects.Finished(pod) && len(hostPorts(pod)) > 0
 }
 
 func podClaims(n *plan.Node, pod *corev1.Pod, attached []cni.Attachment) []claim {
 	var all []claim
 	for _, p := range hostPorts(pod) {
-		hostIP := parseIP(p.HostIP)
+		hostIP := objects.ParseIP(p.HostIP)
 		if p.HostIP != "" && !hostIP.IsValid() {
 			continue // The plugin refuses the pod, and says why.
 		}
@@ -172,18 +168,9 @@ func podClaims(n *plan.Node, pod *corev1.Pod, attached []cni.Attachment) []claim
 }
 
 // hostPorts includes every port of a hostNetwork pod, for which the API server
-// fills in hostPort, and those of sidecars.
+// fills in hostPort.
 func hostPorts(pod *corev1.Pod) []corev1.ContainerPort {
-	var all []corev1.ContainerPort
-	for i := range pod.Spec.Containers {
-		all = append(all, pod.Spec.Containers[i].Ports...)
-	}
-	for i := range pod.Spec.InitContainers {
-		if c := &pod.Spec.InitContainers[i]; c.RestartPolicy != nil && *c.RestartPolicy == corev1.ContainerRestartPolicyAlways {
-			all = append(all, c.Ports...)
-		}
-	}
-	return slices.DeleteFunc(all, func(p corev1.ContainerPort) bool { return p.HostPort == 0 })
+	return slices.DeleteFunc(objects.Ports(pod), func(p corev1.ContainerPort) bool { return p.HostPort == 0 })
 }
 
 // hostPortTargets prefers the node's address, which is known before the pod
@@ -191,7 +178,7 @@ func hostPorts(pod *corev1.Pod) []corev1.ContainerPort {
 // which the agent cannot reach the node; then it goes straight to the pod.
 func hostPortTargets(n *plan.Node, pod *corev1.Pod, p corev1.ContainerPort, attached []cni.Attachment) []netip.AddrPort {
 	var node []netip.Addr
-	hostIP := parseIP(p.HostIP)
+	hostIP := objects.ParseIP(p.HostIP)
 	for _, f := range n.Addresses.Families() {
 		ip := f.Node(n.Index)
 		if p.HostIP == "" || hostIP == ip || hostIP.IsUnspecified() && hostIP.Is4() == ip.Is4() || pod.Spec.HostNetwork {
@@ -208,11 +195,6 @@ func hostPortTargets(n *plan.Node, pod *corev1.Pod, p corev1.ContainerPort, atta
 		}
 	}
 	return nil
-}
-
-func parseIP(text string) netip.Addr {
-	ip, _ := netip.AddrFromSlice(netutils.ParseIPSloppy(text))
-	return ip.Unmap()
 }
 
 func familyOf(n *plan.Node, ip netip.Addr) addrs.Family {

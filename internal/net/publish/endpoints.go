@@ -8,6 +8,7 @@ import (
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/utils/ptr"
 
+	"kelp/internal/net/objects"
 	"kelp/internal/net/ports"
 	"kelp/internal/plan"
 )
@@ -48,7 +49,7 @@ func endpointsOn(node string, s *corev1.Service, p corev1.ServicePort, all []*di
 			if i < 0 || len(e.Addresses) == 0 || node != "" && ptr.Deref(e.NodeName, "") != node {
 				continue
 			}
-			to := netip.AddrPortFrom(parseIP(e.Addresses[0]), uint16(*slice.Ports[i].Port))
+			to := netip.AddrPortFrom(objects.ParseIP(e.Addresses[0]), uint16(*slice.Ports[i].Port))
 			switch {
 			case !to.IsValid() || to.Addr().Is4() != v4:
 			case ptr.Deref(e.Conditions.Ready, true):

@@ -92,7 +92,7 @@ func (l *Link) attachTap(spec gateway.Spec, settings config.Network) error {
 		// Whatever its flags, a program's own address must not lead to the host's loopback.
 		settings.DenyEgress = append([]netip.Prefix{netip.PrefixFrom(w.Router, w.Router.BitLen())}, settings.DenyEgress...)
 	}
-	if err := l.gateway.Forward(outLink, l.mtu, reach.New(spec.Addresses, settings)); err != nil {
+	if err := l.gateway.Forward(outLink, gateway.MaxMTU, reach.New(spec.Addresses, settings)); err != nil {
 		return err
 	}
 	for _, w := range ways {

@@ -1,6 +1,7 @@
 package uplink
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -55,12 +56,7 @@ func Outside(settings config.Network) (*os.File, error) {
 	return os.NewFile(uintptr(fds[1]), "outside"), nil
 }
 
-func bridge(settings config.Network) string {
-	if settings.Bridge == "" {
-		return defaultBridge
-	}
-	return settings.Bridge
-}
+func bridge(settings config.Network) string { return cmp.Or(settings.Bridge, defaultBridge) }
 
 // runLXCUserNIC links the namespace of a thread to a bridge. The link and its
 // place in the user's quota go with the namespace.

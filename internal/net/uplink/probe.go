@@ -37,7 +37,7 @@ func Probe(context.Context) error {
 		return err
 	}
 	defer node.Close()
-	g, err := gateway.New(spec, node.Namespace(), gateway.MaxMTU)
+	g, err := gateway.New(spec, node.Namespace())
 	if err != nil {
 		return err
 	}
@@ -52,7 +52,7 @@ func Probe(context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := (&Link{driver: driver, mtu: gateway.MaxMTU, gateway: g}).attachTap(spec, config.Network{}); err != nil {
+	if err := (&Link{driver: driver, gateway: g}).attachTap(spec, config.Network{}); err != nil {
 		return err
 	}
 	return &FallbackError{driver}

@@ -58,7 +58,6 @@ type Status struct {
 // Link is a node's connection to the host.
 type Link struct {
 	driver    config.Driver
-	mtu       int
 	notes     []string
 	processes []Process
 	status    *os.File
@@ -88,12 +87,12 @@ func connect(ctx context.Context, o Options, intercept func(*gateway.Gateway) er
 		return nil, fmt.Errorf("open the node's network namespace: %w", err)
 	}
 	defer node.Close()
-	l := &Link{driver: o.Plan.Config.Network.Driver, mtu: gateway.MaxMTU}
+	l := &Link{driver: o.Plan.Config.Network.Driver}
 	spec := gateway.Spec{Addresses: o.Plan.Addresses, Index: o.Plan.Index, IPv6: gateway.KernelHasIPv6()}
 	if spec.Addresses.DualStack && !spec.IPv6 {
 		return nil, errors.New("network.dualStack needs IPv6, which this kernel has turned off")
 	}
-	if l.gateway, err = gateway.New(spec, node, l.mtu); err != nil {
+	if l.gateway, err = gateway.New(spec, node); err != nil {
 		return nil, err
 	}
 	defer func() {
@@ -146,7 +145,7 @@ func listenIn(dir *os.File, name string) (*os.File, error) {
 }
 
 // MTU is the MTU of the node's eth0.
-func (l *Link) MTU() int { return l.mtu }
+func (*Link) MTU() int { return gateway.MaxMTU }
 
 // Driver names the driver in use.
 func (l *Link) Driver() string { return string(l.driver) }
