@@ -71,7 +71,12 @@ type compiler struct {
 func compile(in *cluster) ruleset {
 	c := compiler{cluster: in, peersIndex: map[string]int{}, namedIndex: map[string]int{}}
 	byNamespace := map[string][]*networkingv1.NetworkPolicy{}
+	// A selector that cannot be read is nil.
+	selectors := map[*networkingv1.NetworkPolicy]labels.Selector{}
 	for _, p := range in.policies {
+		if pods, err := metav1.LabelSelectorAsSelector(&p.Spec.PodSelector); err == nil {
+			selectors[p] = pods
+		}
 		byNamespace[p.Namespace] = append(byNamespace[p.Namespace], p)
 	}
 	for _, d := range []direction{egress, ingress} {
@@ -86,8 +91,7 @@ func compile(in *cluster) ruleset {
 				if !slices.Contains(p.Spec.PolicyTypes, d) {
 					continue
 				}
-				pods, err := metav1.LabelSelectorAsSelector(&p.Spec.PodSelector)
-				if err != nil || e.unknown && !pods.Empty() {
+				if pods := selectors[p]; pods == nil || e.unknown && !pods.Empty() {
 					isolated = true
 				} else if pods.Matches(e.labels) {
 					if _, ok := compiled[p]; !ok {

@@ -66,7 +66,7 @@ func Run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	var synced []cache.InformerSynced
 	for _, informer := range []cache.SharedIndexInformer{pods.Informer(), namespaces.Informer(), policies.Informer()} {
 		_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: note, DeleteFunc: note, UpdateFunc: func(before, after any) {
-			if pod, ok := after.(*corev1.Pod); !ok || podChanged(before.(*corev1.Pod), pod) {
+			if pod, ok := after.(*corev1.Pod); !ok || c.podChanged(before.(*corev1.Pod), pod) {
 				note(after)
 			}
 		}})
@@ -89,9 +89,10 @@ func Run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	return cni.NodeState.ServeGate(ctx, c.admit)
 }
 
-func podChanged(a, b *corev1.Pod) bool {
+// podChanged overlooks the addresses of this node's pods, which the plugin tells.
+func (c *controller) podChanged(a, b *corev1.Pod) bool {
 	return a.UID != b.UID || a.Spec.NodeName != b.Spec.NodeName || objects.Finished(a) != objects.Finished(b) ||
-		!maps.Equal(a.Labels, b.Labels) || !slices.Equal(a.Status.PodIPs, b.Status.PodIPs)
+		!maps.Equal(a.Labels, b.Labels) || b.Spec.NodeName != c.node.Name && !slices.Equal(a.Status.PodIPs, b.Status.PodIPs)
 }
 
 func (c *controller) follow(ctx context.Context) {

@@ -42,8 +42,13 @@ func claims(n *plan.Node, in cluster) []claim {
 	var all []claim
 	// A sibling's ports on the host are those that the first node has taken.
 	if !n.Sibling {
+		slicesOf := map[[2]string][]*discoveryv1.EndpointSlice{}
+		for _, slice := range in.slices {
+			service := [2]string{slice.Namespace, slice.Labels[discoveryv1.LabelServiceName]}
+			slicesOf[service] = append(slicesOf[service], slice)
+		}
 		for _, s := range in.services {
-			all = append(all, serviceClaims(n, s, in.slices)...)
+			all = append(all, serviceClaims(n, s, slicesOf[[2]string{s.Namespace, s.Name}])...)
 		}
 	}
 	for _, pod := range in.pods {
@@ -103,7 +108,7 @@ func serviceClaims(n *plan.Node, s *corev1.Service, endpointSlices []*discoveryv
 		}
 		local := keepsClients(s)
 		// No other node balances, so the client's address gives way to an answer.
-		detour := local && onlyElsewhere(n, s, p, endpointSlices)
+		detour := local && onlyElsewhere(n, p, endpointSlices)
 		if detour {
 			targets = at(clusterIPs(s), p.Port)
 		} else if local && p.NodePort == 0 {

@@ -13,6 +13,8 @@ import (
 	"kelp/internal/plan"
 )
 
+// In these, all are the slices of one Service.
+
 // localTargets serves a LoadBalancer port that has no node port and must keep
 // the client's address, which kube-proxy would masquerade at the cluster IP.
 func localTargets(n *plan.Node, s *corev1.Service, p corev1.ServicePort, all []*discoveryv1.EndpointSlice) []netip.AddrPort {
@@ -22,28 +24,25 @@ func localTargets(n *plan.Node, s *corev1.Service, p corev1.ServicePort, all []*
 	}
 	var targets []netip.AddrPort
 	for _, ip := range clusterIPs(s) {
-		local := endpointsOn(n.Name, s, p, all, ip.Is4())
+		local := endpointsOn(n.Name, p, all, ip.Is4())
 		targets = append(targets, local[:min(len(local), limit)]...)
 	}
 	return targets
 }
 
 // onlyElsewhere reports whether other nodes have endpoints, and this one none.
-func onlyElsewhere(n *plan.Node, s *corev1.Service, p corev1.ServicePort, all []*discoveryv1.EndpointSlice) bool {
+func onlyElsewhere(n *plan.Node, p corev1.ServicePort, all []*discoveryv1.EndpointSlice) bool {
 	has := func(node string) bool {
-		return len(endpointsOn(node, s, p, all, true))+len(endpointsOn(node, s, p, all, false)) > 0
+		return len(endpointsOn(node, p, all, true))+len(endpointsOn(node, p, all, false)) > 0
 	}
 	return !has(n.Name) && has("")
 }
 
 // endpointsOn gives those of a node, or with "" of all: the ready ones, or else
 // those that serve while they stop.
-func endpointsOn(node string, s *corev1.Service, p corev1.ServicePort, all []*discoveryv1.EndpointSlice, v4 bool) []netip.AddrPort {
+func endpointsOn(node string, p corev1.ServicePort, all []*discoveryv1.EndpointSlice, v4 bool) []netip.AddrPort {
 	var ready, stopping []netip.AddrPort
 	for _, slice := range all {
-		if slice.Namespace != s.Namespace || slice.Labels[discoveryv1.LabelServiceName] != s.Name {
-			continue
-		}
 		i := slices.IndexFunc(slice.Ports, func(e discoveryv1.EndpointPort) bool { return ptr.Deref(e.Name, "") == p.Name && e.Port != nil })
 		for _, e := range slice.Endpoints {
 			if i < 0 || len(e.Addresses) == 0 || node != "" && ptr.Deref(e.NodeName, "") != node {
