@@ -117,7 +117,7 @@ func del(ctx context.Context, c *config, args *skel.CmdArgs) error {
 		return err
 	}
 	if len(a.HostPorts) > 0 {
-		a.HostPorts = nil
+		a.Leaving = true
 		if err := errors.Join(c.State.save(a), syncHostPorts(ctx, c.State)); err != nil {
 			return fmt.Errorf("close the pod's host ports: %w", err)
 		}

@@ -135,6 +135,21 @@ func TestDelLeavesNothing(t *testing.T) {
 	}
 }
 
+func TestSecondDelClosesTheHostPorts(t *testing.T) {
+	openGate(t)
+	p := cnitest.StartPod(t, "default", "p", both("", 8080, 80)...)
+	path := os.Getenv("PATH")
+	t.Setenv("PATH", t.TempDir())
+	if p.Del() == nil {
+		t.Fatal("DEL passes with no nft")
+	}
+	t.Setenv("PATH", path)
+	if err := p.Del(); err != nil {
+		t.Fatal(err)
+	}
+	expectError(t, cnitest.Outside, cnitest.Node.Addrs[0], 8080, syscall.ECONNREFUSED)
+}
+
 func TestSecondAddChangesNothing(t *testing.T) {
 	openGate(t)
 	p := cnitest.StartPod(t, "default", "p")

@@ -74,6 +74,9 @@ func hostPortElements(all []Attachment) map[string]map[string]string {
 	sets := map[string]map[string]string{"bound4": {}, "bound6": {}, "any4": {}, "any6": {}, "hairpin4": {}, "hairpin6": {}}
 	slices.SortFunc(all, func(a, b Attachment) int { return a.Created.Compare(b.Created) })
 	for _, a := range all {
+		if a.Leaving {
+			continue
+		}
 		for _, addr := range a.Addrs {
 			v := "4"
 			if addr.Is6() {

@@ -33,6 +33,9 @@ type Attachment struct {
 	Addrs     []netip.Addr `json:"addrs"`
 	HostPorts []HostPort   `json:"hostPorts,omitempty"`
 	Created   time.Time    `json:"created"`
+	// Leaving is set once the host ports are to close. They stay listed, so that
+	// a DEL which fails is finished by the next.
+	Leaving bool `json:"leaving,omitempty"`
 }
 
 // Is reports whether a belongs to the Pod object with this UID and these annotations.
