@@ -32,7 +32,7 @@ const (
 func newOwners() (*owners, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_SOCK_DIAG)
 	if err != nil {
-		return nil, fmt.Errorf("the kernel cannot say who owns a socket: %w; ask an admin to run: modprobe tcp_diag", err)
+		return nil, fmt.Errorf("%w: %w; %s", errNoOwners, err, loadOwners)
 	}
 	return &owners{fd, uint32(unix.Geteuid())}, nil
 }

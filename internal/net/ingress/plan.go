@@ -88,7 +88,7 @@ func explain(err error, port uint16, address netip.AddrPort, holder string) *pro
 		return &problem{ports.AddressUnavailable, fmt.Sprintf("the host has no address %s", address.Addr()),
 			"publish on one that it has, or on all with --publish-address 0.0.0.0"}
 	case errors.Is(err, errNoOwners):
-		return &problem{ports.NotPublishable, err.Error(), "ask an admin to run: modprobe -a tcp_diag udp_diag, or set network.publishToAllUsers"}
+		return &problem{ports.NotPublishable, err.Error(), loadOwners + ", or set network.publishToAllUsers"}
 	}
 	return &problem{reason: ports.NotPublishable, what: fmt.Sprintf("listen on %s: %v", address, err)}
 }

@@ -6,6 +6,7 @@ package ingress
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -63,9 +64,14 @@ type listener struct {
 
 var errNoOwners = errors.New("the kernel cannot say who owns a socket")
 
+const loadOwners = "ask an admin to run: modprobe -a tcp_diag udp_diag"
+
 // Listen opens a listener for good, even while the host lacks the address.
 func (s *Server) Listen(ctx context.Context, protocol ports.Protocol, address netip.AddrPort, route Route) error {
 	_, err := s.listen(ctx, protocol, address, route, sock.Int(unix.SOL_IP, unix.IP_FREEBIND, 1))
+	if errors.Is(err, errNoOwners) {
+		return fmt.Errorf("%w; %s", err, loadOwners)
+	}
 	return err
 }
 

@@ -106,7 +106,7 @@ func (l *Link) keepLease(ctx context.Context, way gateway.Way, lasts time.Durati
 		}
 		if next, nextLasts, err := l.lease(ctx, way); err == nil {
 			way, lasts = next, nextLasts
-		} else {
+		} else if ctx.Err() == nil {
 			slog.Warn("cannot renew the address on the bridge", "error", err)
 			lasts /= 2
 		}
