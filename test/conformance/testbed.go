@@ -72,6 +72,14 @@ const idleKubelet = `kubelet:
   flags: {minimum-container-ttl-duration: 24h, maximum-dead-containers-per-container: "1000"}
 `
 
+// testedKubelet has what e2e_node.test gives a kubelet that it starts itself.
+const testedKubelet = `kubelet:
+  config: {staticPodPath: /` + work + `/manifests, fileCheckFrequency: 10s, readOnlyPort: 10255, volumeStatsAggPeriod: 10s}
+`
+
+// systemSpec replaces e2e_node.test's demands on the machine, which include cgroups.
+const systemSpec = "system.json"
+
 // furnish fills the user's home.
 func (b *testbed) furnish(ctx context.Context) error {
 	config := "apiVersion: kelp/v1\nimages:\n  registries:\n"
@@ -79,9 +87,16 @@ func (b *testbed) furnish(ctx context.Context) error {
 		config += fmt.Sprintf("    %s: {mirrors: [\"https://%s\"], ca: ca.crt}\n", name, b.registry.TLS)
 	}
 	var errs []error
-	if b.suite.program == critest {
+	switch b.suite.program {
+	case critest:
 		config += idleKubelet
 		errs = append(errs, b.carry(ctx, "ipcmk"))
+	case e2eNode:
+		config += testedKubelet
+		errs = append(errs,
+			b.user.WriteFile(filepath.Join(work, systemSpec), `{"os": "Linux", "kernelSpec": {"versions": [".*"]}}`, 0o644),
+			b.user.WriteFile(filepath.Join(work, "manifests", ".keep"), "", 0o644),
+		)
 	}
 	errs = append(errs,
 		b.user.Install(b.kelp, "kelp"),
@@ -180,7 +195,7 @@ func (b *testbed) programFlags(ctx context.Context) ([]string, error) {
 			kubectl create clusterrolebinding tests --clusterrole cluster-admin --serviceaccount default:tests >&2
 			kubectl create token tests --duration 24h`)
 		return []string{
-			"--start-services=false", "--prepull-images=false", "--container-runtime-endpoint=" + runtime,
+			"--start-services=false", "--prepull-images=false", "--system-spec-file=" + systemSpec, "--container-runtime-endpoint=" + runtime,
 			fmt.Sprintf("--host=https://127.0.0.1:%d", layout.APIPort), "--bearer-token=" + strings.TrimSpace(token),
 		}, err
 	default:
