@@ -26,6 +26,7 @@ const (
 // Run gives back the memory that this process no longer uses, until ctx ends.
 // By itself, Go keeps twice its live heap in hand.
 func Run(ctx context.Context) {
+	defer startLavishly().Stop()
 	var p policy
 	every(ctx, period, func(allocated, live uint64) {
 		if p.due(allocated, live) {
@@ -33,6 +34,13 @@ func Run(ctx context.Context) {
 			unmapProgram()
 		}
 	})
+}
+
+// startLavishly puts off collections while the process starts. Most of what it
+// allocates then stays, so each would find little, and scan the rest again.
+func startLavishly() *time.Timer {
+	usual := debug.SetGCPercent(400)
+	return time.AfterFunc(3*time.Second, func() { debug.SetGCPercent(usual) })
 }
 
 // every calls look with the bytes allocated so far, and those live at the last collection.

@@ -31,10 +31,12 @@ type builtInHook struct {
 
 // displaceHooks turns off upstream's hooks in c. The result adds kelp's to the
 // finished server under the same names, so that it is not ready before they end.
-func displaceHooks(c *server.Config) (add func(*server.GenericAPIServer) error) {
+func displaceHooks(c *server.Config, isNew bool) (add func(*server.GenericAPIServer) error) {
 	var hooks []builtInHook
 	for _, h := range []builtInHook{
-		{rbacrest.PostStartHookName, rbacv1.GroupName, roleSteps},
+		{rbacrest.PostStartHookName, rbacv1.GroupName, func(_ context.Context, api kubernetes.Interface) []func() error {
+			return roleSteps(api, isNew)
+		}},
 		{schedulingrest.PostStartHookName, schedulingv1.GroupName, prioritySteps},
 	} {
 		if !c.DisabledPostStartHooks.Has(h.name) && c.MergedResourceConfig.AnyResourceForGroupEnabled(h.group) {
@@ -78,16 +80,23 @@ func (h builtInHook) run(ctx server.PostStartHookContext) error {
 	return nil
 }
 
-func roleSteps(_ context.Context, api kubernetes.Interface) (steps []func() error) {
+// roleSteps does not ask a new cluster for each object before it creates it.
+func roleSteps(api kubernetes.Interface, isNew bool) (steps []func() error) {
 	rbac, namespaces := api.RbacV1(), api.CoreV1().Namespaces()
 	role := func(r reconciliation.RuleOwner, client reconciliation.RuleOwnerModifier) {
 		steps = append(steps, func() error {
+			if isNew && created(client.Create(r)) {
+				return nil
+			}
 			_, err := (&reconciliation.ReconcileRoleOptions{Role: r, Client: client, Confirm: true}).Run()
 			return err
 		})
 	}
 	binding := func(b reconciliation.RoleBinding, client reconciliation.RoleBindingModifier) {
 		steps = append(steps, func() error {
+			if isNew && created(client.Create(b)) {
+				return nil
+			}
 			_, err := (&reconciliation.ReconcileRoleBindingOptions{RoleBinding: b, Client: client, Confirm: true}).Run()
 			return err
 		})
@@ -110,6 +119,8 @@ func roleSteps(_ context.Context, api kubernetes.Interface) (steps []func() erro
 	}
 	return steps
 }
+
+func created[T any](_ T, err error) bool { return err == nil }
 
 func prioritySteps(ctx context.Context, api kubernetes.Interface) (steps []func() error) {
 	classes := api.SchedulingV1().PriorityClasses()

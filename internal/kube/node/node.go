@@ -29,7 +29,6 @@ import (
 // Run runs the node until ctx ends. It reports ready once a pod can run and
 // resolve names.
 func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
-	began := time.Now()
 	if err := upstream.Prepare(n.Config.FeatureGates); err != nil {
 		return err
 	}
@@ -45,17 +44,19 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	}
 	parts, running := upstream.NewParts(ctx)
 	factory := informers.NewSharedInformerFactoryWithOptions(api, 0, informers.WithTransform(dropManagedFields))
+	var follow func(context.Context, informers.SharedInformerFactory) error
 	if n.Worker {
-		follow, err := reachAPI(running, n, api, supervisor)
-		if err != nil {
-			return parts.Finish(ctx, err)
+		if follow, err = relayAPI(running, n); err != nil {
+			return err
 		}
-		parts.Go("API relay", func(ctx context.Context) error { return follow(ctx, factory) })
 	}
-	marking := client.Startup{Pipe: supervisor, Patience: 30 * time.Second}
-	if err := marking.Hope(running, "the last run's pods to be marked", func(ctx context.Context) error { return forgetLastRun(ctx, n) }); err != nil {
+	if err := awaitAPI(running, n, api, supervisor); err != nil {
 		return parts.Finish(ctx, err)
 	}
+	if n.Worker {
+		parts.Go("API relay", func(ctx context.Context) error { return follow(ctx, factory) })
+	}
+	began := time.Now()
 	resolver, err := dns.Start(n)
 	if err != nil {
 		return err

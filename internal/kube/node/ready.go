@@ -7,6 +7,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
@@ -14,9 +15,38 @@ import (
 	"kelp/internal/addon/dns"
 	"kelp/internal/foreign"
 	"kelp/internal/kube/client"
+	"kelp/internal/member"
 	"kelp/internal/plan"
 	"kelp/internal/ready"
 )
+
+// awaitAPI returns once the node's parts can start without being turned away,
+// after which each would back off for a second.
+func awaitAPI(ctx context.Context, n *plan.Node, api kubernetes.Interface, supervisor *ready.Pipe) error {
+	startup := client.Startup{Pipe: supervisor, Patience: 30 * time.Second}
+	if err := startup.Await(ctx, "the API server", func(ctx context.Context) error {
+		var code int
+		err := api.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).StatusCode(&code).Error()
+		if err != nil && code == 0 && n.Worker {
+			return fmt.Errorf("no answer; %s", member.MeshHint)
+		} else if err != nil && code == 0 {
+			return errors.New("no answer yet")
+		}
+		return err
+	}); err != nil {
+		return err
+	}
+	if err := startup.Hope(ctx, "the node's rights", func(ctx context.Context) error {
+		_, err := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{})
+		if apierrors.IsNotFound(err) {
+			return nil
+		}
+		return err
+	}); err != nil {
+		return err
+	}
+	return startup.Hope(ctx, "the last run's pods to be marked", func(ctx context.Context) error { return forgetLastRun(ctx, n) })
+}
 
 // awaitUsable reports ready once a pod can run and resolve names, or says what
 // of the user's keeps it from that.

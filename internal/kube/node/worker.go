@@ -10,7 +10,6 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/informers"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
 	"kelp/internal/kube/client"
@@ -18,12 +17,11 @@ import (
 	"kelp/internal/layout"
 	"kelp/internal/member"
 	"kelp/internal/plan"
-	"kelp/internal/ready"
 )
 
-// reachAPI gives a worker its way to the API, and returns once that answers.
-// The result keeps the list of servers current.
-func reachAPI(ctx context.Context, n *plan.Node, api kubernetes.Interface, supervisor *ready.Pipe) (follow func(context.Context, informers.SharedInformerFactory) error, err error) {
+// relayAPI gives a worker its way to the API. Once that answers, the result keeps
+// the list of servers current.
+func relayAPI(ctx context.Context, n *plan.Node) (follow func(context.Context, informers.SharedInformerFactory) error, err error) {
 	if len(n.Servers) == 0 {
 		return nil, errors.New("no control-plane node is known; run kelp join with a new token")
 	}
@@ -36,20 +34,12 @@ func reachAPI(ctx context.Context, n *plan.Node, api kubernetes.Interface, super
 	failed := make(chan error, 1)
 	go func() { failed <- relay.Serve(ctx, listener) }()
 
-	err = (&client.Startup{Pipe: supervisor}).Await(ctx, "the API server", func(ctx context.Context) error {
-		var code int
-		err := api.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).StatusCode(&code).Error()
-		if err != nil && code == 0 {
-			return fmt.Errorf("no answer; %s", member.MeshHint)
-		}
-		return err
-	})
 	return func(ctx context.Context, factory informers.SharedInformerFactory) error {
 		if err := followServers(ctx, n, factory, relay); err != nil {
 			return err
 		}
 		return <-failed
-	}, err
+	}, nil
 }
 
 func followServers(ctx context.Context, n *plan.Node, factory informers.SharedInformerFactory, relay *failover.Relay) error {

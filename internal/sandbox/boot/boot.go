@@ -95,14 +95,12 @@ func components(n *plan.Node, reaper *supervise.Reaper) []supervise.Process {
 	}
 	containerd := component(layout.Containerd)
 	containerd.BeforeStop = func() { stopPods(reaper) }
+	// It waits for the API by itself, and so loads while the control plane starts.
+	node := component(layout.Node, layout.Containerd)
 	if n.Worker {
-		return []supervise.Process{containerd, component(layout.Node, layout.Containerd)}
+		return []supervise.Process{containerd, node}
 	}
-	return []supervise.Process{
-		component(layout.ControlPlane),
-		containerd,
-		component(layout.Node, layout.ControlPlane, layout.Containerd),
-	}
+	return []supervise.Process{component(layout.ControlPlane), containerd, node}
 }
 
 func kube(command string) *exec.Cmd {
