@@ -117,4 +117,4 @@ func CheckServer(ctx context.Context, address, domain string, began time.Time) e
 
 // checkTimeout is short, since a query sent before kube-proxy's first rules
 // gets no answer at all.
-const checkTimeout = 200 * time.Millisecond
+const checkTimeout = 40 * time.Millisecond

@@ -9,8 +9,11 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/etcd/server/v3/etcdserver"
 	"go.etcd.io/etcd/server/v3/storage/datadir"
 	"go.etcd.io/etcd/server/v3/storage/wal"
+	"go.etcd.io/raft/v3/raftpb"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"kelp/internal/kube/backup"
 	"kelp/internal/kube/client"
@@ -35,9 +38,6 @@ func etcdConfig(n *plan.Node) *embed.Config {
 	c.EnableGRPCGateway = false
 	c.LogLevel = "warn"
 	c.LogFormat = "console"
-	// A lone member still waits out an election timeout before it leads, by
-	// default up to a second.
-	c.TickMs, c.ElectionMs = 50, 250
 	// The API server's watch cache relies on this, as under kubeadm.
 	c.WatchProgressNotifyInterval = 5 * time.Second
 	if n.Shared() {
@@ -88,6 +88,8 @@ func startEtcd(ctx context.Context, n *plan.Node, startup *client.Startup) (*emb
 func awaitEtcd(ctx context.Context, etcd *embed.Etcd, startup *client.Startup) error {
 	if members := len(etcd.Server.Cluster().Members()); members > 1 {
 		startup.Pipe.Waiting(fmt.Sprintf("etcd: more than half of the %d control-plane nodes must be up", members))
+	} else {
+		go electAtOnce(ctx, etcd.Server)
 	}
 	select {
 	case <-etcd.Server.ReadyNotify():
@@ -103,6 +105,22 @@ func awaitEtcd(ctx context.Context, etcd *embed.Etcd, startup *client.Startup) e
 			return errors.New("this member is still catching up")
 		}
 		return nil
+	})
+}
+
+// electAtOnce spares a lone member the election timeout, of up to a second, that it
+// would wait out before it leads. The message is that of a leader who hands over.
+func electAtOnce(ctx context.Context, s *etcdserver.EtcdServer) {
+	self := uint64(s.MemberID())
+	_ = wait.PollUntilContextTimeout(ctx, 5*time.Millisecond, time.Second, false, func(ctx context.Context) (bool, error) {
+		if s.Lead() != 0 {
+			return true, nil
+		}
+		// It does not stand while it replays its log.
+		if applied := s.AppliedIndex(); applied == 0 || applied < s.CommittedIndex() {
+			return false, nil
+		}
+		return false, s.Process(ctx, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &self, To: &self})
 	})
 }
 

@@ -48,7 +48,6 @@ func share(c *embed.Config, n *plan.Node) {
 	c.AdvertisePeerUrls = c.ListenPeerUrls
 	c.InitialCluster = c.InitialClusterFromName(c.Name)
 	c.PeerTLSInfo = transport.TLSInfo{CertFile: layout.EtcdPeer.File(), KeyFile: layout.EtcdPeer.File(), TrustedCAFile: layout.EtcdCACert, ClientCertAuth: true}
-	c.TickMs, c.ElectionMs = 100, 1000
 	// Several hosts may join at once.
 	c.MaxLearners = 8
 }
