@@ -61,8 +61,10 @@ func run(args []string) error {
 		go trim.Doze(ctx)
 		return controlplane.Run(ctx, n, supervisor)
 	case layout.Node:
+		trim.Tighten()
 		return node.Run(ctx, n, supervisor)
 	case layout.Containerd:
+		trim.Tighten()
 		if err := cni.Install(n); err != nil {
 			return err
 		}

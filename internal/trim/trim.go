@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	period = 5 * time.Second
+	period = 2 * time.Second
 	// quietBytes is the most that a quiet process allocates in a period.
-	quietBytes = 4 << 20
+	quietBytes = 2 << 20
 	// worthBytes is the least garbage that is worth a collection.
 	worthBytes = 4 << 20
 )
@@ -26,7 +26,6 @@ const (
 // Run gives back the memory that this process no longer uses, until ctx ends.
 // By itself, Go keeps twice its live heap in hand.
 func Run(ctx context.Context) {
-	defer startLavishly().Stop()
 	var p policy
 	every(ctx, period, func(allocated, live uint64) {
 		if p.due(allocated, live) {
@@ -36,12 +35,10 @@ func Run(ctx context.Context) {
 	})
 }
 
-// startLavishly puts off collections while the process starts. Most of what it
-// allocates then stays, so each would find little, and scan the rest again.
-func startLavishly() *time.Timer {
-	usual := debug.SetGCPercent(400)
-	return time.AfterFunc(3*time.Second, func() { debug.SetGCPercent(usual) })
-}
+// Tighten lets the heap grow by a half between collections, where Go lets it
+// double. It suits a process that allocates steadily, as one that polls every pod
+// does, and so never falls quiet.
+func Tighten() { debug.SetGCPercent(50) }
 
 // every calls look with the bytes allocated so far, and those live at the last collection.
 func every(ctx context.Context, period time.Duration, look func(allocated, live uint64)) {

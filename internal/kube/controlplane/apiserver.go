@@ -122,6 +122,7 @@ func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o o
 	}
 	generic := config.KubeAPIs.ControlPlane.Generic
 	generic.SkipOpenAPIInstallation = true
+	narrowOpenAPI(config)
 	addHooks := displaceHooks(generic, !n.WasUp && !n.Joined)
 	metrics.Announce(&config.Aggregator.GenericConfig.Config)
 	nodes := config.KubeAPIs.ControlPlane.VersionedInformers.Core().V1().Nodes().Informer()

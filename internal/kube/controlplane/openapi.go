@@ -6,10 +6,14 @@ import (
 	"sync"
 
 	"github.com/emicklei/go-restful/v3"
+	extensionsopenapi "k8s.io/apiextensions-apiserver/pkg/generated/openapi"
 	"k8s.io/apiserver/pkg/server"
 	"k8s.io/apiserver/pkg/server/mux"
 	"k8s.io/apiserver/pkg/server/routes"
+	aggregatoropenapi "k8s.io/kube-aggregator/pkg/generated/openapi"
+	"k8s.io/kube-openapi/pkg/common"
 	"k8s.io/kube-openapi/pkg/handler3"
+	"k8s.io/kubernetes/cmd/kube-apiserver/app"
 )
 
 // serveOpenAPIOnDemand has upstream build each of the built-in APIs' OpenAPI
@@ -44,6 +48,18 @@ func serveOpenAPIOnDemand(s *server.GenericAPIServer, c *server.Config) error {
 		_, _ = w.Write(data)
 	})
 	return nil
+}
+
+// narrowOpenAPI gives the two servers beside the built-in APIs only their own
+// definitions. Each would otherwise build, and keep, those of every API.
+func narrowOpenAPI(c *app.Config) {
+	for config, own := range map[*server.Config]common.GetOpenAPIDefinitions{
+		&c.ApiExtensions.GenericConfig.Config: extensionsopenapi.GetOpenAPIDefinitions,
+		&c.Aggregator.GenericConfig.Config:    aggregatoropenapi.GetOpenAPIDefinitions,
+	} {
+		config.OpenAPIConfig = new(*config.OpenAPIConfig) // The servers share the original.
+		config.OpenAPIConfig.GetDefinitions = own
+	}
 }
 
 // onDemand serves what install adds to a mux, calling it at the first request.

@@ -24,6 +24,7 @@ import (
 
 	"kelp/internal/runtime/proctree"
 	"kelp/internal/runtime/singleid"
+	"kelp/internal/runtime/spec"
 )
 
 // Main runs the shim as its command line says, and exits if that fails.
@@ -35,6 +36,12 @@ func Main(ctx context.Context) {
 		}
 		return
 	}
+	// A shim mostly waits, and each core that Go may use has its own stock of memory.
+	// With a single ID, it answers its containers' system calls.
+	if ids, err := spec.NodeIDs(); err == nil && !singleid.Applies(ids) {
+		runtime.GOMAXPROCS(1)
+	}
+	runtime.MemProfileRate = 0
 	// Upstream's packages register the daemon's plugins as they are imported.
 	registry.Reset()
 	registry.Register(&plugin.Registration{
