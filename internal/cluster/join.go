@@ -1,10 +1,8 @@
 package cluster
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/x509"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -38,7 +36,7 @@ func (j *Joining) fits(c state.Cluster, old *state.Record) error {
 	switch {
 	case old.Joined == nil:
 		obstacle = fmt.Sprintf("you have a cluster called %q, so no node can join under that name", c.Name)
-	case !sameAuthority(old.Authority(), j.Token.CA):
+	case !pki.SameAuthority(old.Authority(), j.Token.CA):
 		obstacle = fmt.Sprintf("the node %q has joined another cluster", c.Name)
 	case old.Worker() == j.Token.ControlPlane:
 		obstacle = fmt.Sprintf("the node %q has joined in another role than this token's", c.Name)
@@ -46,12 +44,6 @@ func (j *Joining) fits(c state.Cluster, old *state.Record) error {
 		return nil
 	}
 	return fmt.Errorf("%s; use another --name, or run %s first", obstacle, Command(c, "delete"))
-}
-
-// sameAuthority compares keys, which outlive certificates.
-func sameAuthority(a, b []byte) bool {
-	certs, err := x509.ParseCertificates(slices.Concat(a, b))
-	return err == nil && len(certs) == 2 && bytes.Equal(certs[0].RawSubjectPublicKeyInfo, certs[1].RawSubjectPublicKeyInfo)
 }
 
 // A standing is a node's place among others, as a start works it out.

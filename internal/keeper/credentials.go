@@ -66,7 +66,10 @@ func (k *keeper) renew(ctx context.Context, patience time.Duration) error {
 			return err
 		}
 	}
-	credentials, err := pki.Ensure(data, &k.launch.Plan, time.Now())
+	// The plan says only whether the cluster had been up before this start.
+	node := k.launch.Plan
+	node.WasUp = len(record.CA) > 0
+	credentials, err := pki.Ensure(data, &node, time.Now())
 	if err != nil {
 		return fmt.Errorf("issue certificates: %w", err)
 	}

@@ -3,8 +3,6 @@ package kubeconfig
 import (
 	"bytes"
 	"context"
-	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -162,18 +160,4 @@ func (a *lockAge) of(made, now time.Time) time.Duration {
 		a.made, a.firstSeen = made, now
 	}
 	return max(now.Sub(made), now.Sub(a.firstSeen))
-}
-
-// sameKey reports whether two PEM certificates are for one key, as an
-// authority's are before and after a renewal.
-func sameKey(a, b []byte) bool {
-	key := func(text []byte) []byte {
-		if block, _ := pem.Decode(text); block != nil {
-			if cert, err := x509.ParseCertificate(block.Bytes); err == nil {
-				return cert.RawSubjectPublicKeyInfo
-			}
-		}
-		return nil
-	}
-	return key(a) != nil && bytes.Equal(key(a), key(b))
 }

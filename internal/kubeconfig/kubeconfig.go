@@ -12,6 +12,8 @@ import (
 	"slices"
 
 	"go.yaml.in/yaml/v3"
+
+	"kelp/internal/pki"
 )
 
 // Entry is one cluster, its user and the context that joins them, all called Name.
@@ -98,7 +100,7 @@ func (d document) fields(section [2]string, name string) *yaml.Node {
 // which its authority tells. Another state folder may have used the name since.
 func (d document) holds(e Entry) bool {
 	ca, _ := base64.StdEncoding.DecodeString(value(d.fields(sections[0], e.Name), "certificate-authority-data"))
-	return sameKey(ca, e.CA)
+	return pki.SameAuthority(pki.DER(ca), pki.DER(e.CA))
 }
 
 // put sets e's own fields. Others, such as the context's namespace, stay.

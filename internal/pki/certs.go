@@ -1,6 +1,7 @@
 package pki
 
 import (
+	"bytes"
 	"cmp"
 	"crypto"
 	"crypto/ecdsa"
@@ -77,6 +78,17 @@ func (s store) authority(name, certPath, keyPath string) (pair, error) {
 	}
 	return ca, s.write(certPath, ca.certPEM())
 }
+
+// SameAuthority reports whether two DER certificates are for one key, as an
+// authority's are before and after a renewal.
+func SameAuthority(a, b []byte) bool {
+	first, errA := x509.ParseCertificate(a)
+	second, errB := x509.ParseCertificate(b)
+	return errA == nil && errB == nil && bytes.Equal(first.RawSubjectPublicKeyInfo, second.RawSubjectPublicKeyInfo)
+}
+
+// DER returns the first certificate in PEM text, or nil.
+func DER(text []byte) []byte { return findBlock(text, certBlock) }
 
 // pair reads a certificate and its key, which may share a file.
 func (s store) pair(certPath, keyPath string) (pair, error) {

@@ -39,9 +39,15 @@ type Credentials struct {
 }
 
 // Ensure creates or renews whatever is missing or due at the time now. data is
-// the folder that the node knows as layout.Var.
+// the folder that the node knows as layout.Var. It refuses a cluster that has
+// been up and has lost a key that a new one cannot replace.
 func Ensure(data *os.Root, n *plan.Node, now time.Time) (Credentials, error) {
 	s := store{data, now}
+	if n.WasUp {
+		if err := s.checkKept(); err != nil {
+			return Credentials{}, err
+		}
+	}
 	if err := s.makeFolder(); err != nil {
 		return Credentials{}, err
 	}
@@ -201,6 +207,21 @@ func (s store) read(path string) ([]byte, error) {
 
 func (s store) write(path string, content []byte) error {
 	return atomicfile.WriteIn(s.data, relative(path), content, 0o600)
+}
+
+// checkKept looks for the keys on which stored objects and issued credentials
+// depend. A cluster has had them since its first start; etcd's may come later.
+func (s store) checkKept() error {
+	for _, key := range []struct{ path, cost string }{
+		{layout.EncryptionKey, "no Secret could be read"},
+		{layout.CAKey, "no kubeconfig, pod or other node would trust the cluster"},
+		{layout.ServiceAccountKey, "no service account's token would be valid"},
+	} {
+		if _, err := s.read(key.path); errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("the key %s/%s is missing, and with a new one %s; restore it from a backup, or delete the cluster", s.data.Name(), relative(key.path), key.cost)
+		}
+	}
+	return nil
 }
 
 // damaged is the error for a key that a new one cannot replace.

@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"kelp/internal/layout"
+	"kelp/internal/member"
 	"kelp/internal/net/addrs"
 	"kelp/internal/plan"
 )
@@ -139,6 +141,54 @@ func TestDamagedKeysAreNeverReplaced(t *testing.T) {
 		if _, err := Ensure(f.data, f.node, birth); err == nil || !strings.Contains(err.Error(), filepath.Base(path)) || string(f.read(path)) != "junk" {
 			t.Errorf("%s: %v", path, err)
 		}
+	}
+}
+
+func TestALostKeyIsMadeAnewOnlyBeforeTheClusterHasBeenUp(t *testing.T) {
+	for _, path := range []string{layout.CAKey, layout.ServiceAccountKey, layout.EncryptionKey} {
+		f := newFixture(t)
+		first := f.ensure(birth)
+		if err := f.data.Remove(relative(path)); err != nil {
+			t.Fatal(err)
+		}
+		f.node.WasUp = true
+		_, err := Ensure(f.data, f.node, birth)
+		if err == nil || !strings.Contains(err.Error(), filepath.Base(path)+" is missing") || f.read(path) != nil || !bytes.Equal(f.read(layout.CACert), first.CA) {
+			t.Errorf("without %s: %v", path, err)
+		}
+		f.node.WasUp = false
+		if f.ensure(birth); f.read(path) == nil {
+			t.Errorf("a first start did not make %s", path)
+		}
+	}
+}
+
+func TestAllElseIsMadeForAClusterThatHasBeenUp(t *testing.T) {
+	old, f := newFixture(t), newFixture(t)
+	first := old.ensure(birth)
+	paths, files := []string{layout.CAKey, layout.ServiceAccountKey, layout.EncryptionKey}, Files{}
+	for _, path := range paths {
+		files[path] = old.read(path)
+	}
+	if err := Accept(f.data, files, paths, nil); err != nil {
+		t.Fatal(err)
+	}
+	address := netip.MustParseAddrPort("192.0.2.1:6443")
+	f.node.WasUp, f.node.Member = true, &member.Member{Endpoint: address, API: address}
+	f.ensure(birth)
+	if err := errors.Join(f.verify(layout.Admin, first.CA, "", birth), f.verify(layout.EtcdPeer, f.read(layout.EtcdCACert), "", birth)); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestAnAuthorityIsKnownByItsKey(t *testing.T) {
+	f := newFixture(t)
+	first, renewed, other := f.ensure(birth).CA, f.ensure(birth.AddDate(6, 0, 0)).CA, newFixture(t).ensure(birth).CA
+	if bytes.Equal(first, renewed) || !SameAuthority(DER(first), DER(renewed)) {
+		t.Error("a renewed authority is taken for another")
+	}
+	if SameAuthority(DER(first), DER(other)) || SameAuthority(DER(first), nil) || SameAuthority(nil, nil) {
+		t.Error("another authority, or none, is taken for the same")
 	}
 }
 
