@@ -159,7 +159,7 @@ func portable(c config.Config) config.Config {
 }
 
 func checkManifest(home state.Home, m snapshot.Manifest) error {
-	if minorOf(m.Kubernetes) > minorOf(version.Kubernetes) {
+	if version.Minor(m.Kubernetes) > version.Minor(version.Kubernetes) {
 		return fmt.Errorf("its objects are of Kubernetes %s, and this kelp has %s; upgrade kelp", m.Kubernetes, version.Kubernetes)
 	}
 	cfg, v4, v6 := portable(m.Config), m.Addresses.IPv4, m.Addresses.IPv6
@@ -170,12 +170,6 @@ func checkManifest(home state.Home, m snapshot.Manifest) error {
 		return fmt.Errorf("its settings are not valid: %s", untrusted.Text(err.Error()))
 	}
 	return nil
-}
-
-// minorOf is 0 for what is no version of Kubernetes.
-func minorOf(kubernetes string) (minor int) {
-	_, _ = fmt.Sscanf(kubernetes, "v1.%d", &minor)
-	return minor
 }
 
 func checkRoom(s *snapshot.Summary, caps host.Capabilities) error {

@@ -49,20 +49,14 @@ func Present(ctx context.Context, t Token) (Invitation, error) {
 // a worker may be up to three minor versions behind, and a control-plane node
 // joins at the cluster's own.
 func CheckSkew(cluster, node string, controlPlane bool) error {
-	minor := func(v string) (n int) {
-		if _, err := fmt.Sscanf(v, "v1.%d", &n); err != nil {
-			return -1
-		}
-		return n
-	}
-	oldest, newest := minor(cluster)-3, minor(cluster)
+	oldest, newest := version.Minor(cluster)-3, version.Minor(cluster)
 	wanted := fmt.Sprintf("v1.%d to v1.%d", oldest, newest)
 	if controlPlane {
 		oldest, wanted = newest, fmt.Sprintf("v1.%d", newest)
 	}
 	if newest < 0 {
 		return fmt.Errorf("version mismatch: the cluster calls its version %q, which is none of Kubernetes 1", cluster)
-	} else if own := minor(node); own < oldest || own > newest {
+	} else if own := version.Minor(node); own < oldest || own > newest {
 		return fmt.Errorf("version mismatch: the cluster runs Kubernetes %s, and this kelp has %s; use a kelp with %s, or change the cluster's version", cluster, node, wanted)
 	}
 	return nil

@@ -35,7 +35,7 @@ func (m Member) Welcome(ctx context.Context) (w Welcome, err error) {
 	if err := m.ask(ctx, PathWelcome, &w); err != nil {
 		return w, err
 	}
-	if len(w.Addresses.Ranges()) != 6 || w.Self.Index < 0 || w.Self.Index >= w.Addresses.MaxNodes() {
+	if !w.Addresses.Complete() || w.Self.Index < 0 || w.Self.Index >= w.Addresses.MaxNodes() {
 		return w, errors.New("the cluster's answer lacks addresses for this node")
 	}
 	return w, nil

@@ -124,7 +124,7 @@ func readManifest(archive *tar.Reader) (m Manifest, err error) {
 	if json.Unmarshal(text, &header) == nil && header.Format > Format {
 		return m, fmt.Errorf("it was written by a newer kelp (format %d; this one reads up to %d); upgrade kelp", header.Format, Format)
 	}
-	if err = json.Unmarshal(text, &m); err == nil && (m.Format < 1 || len(m.Addresses.Ranges()) != 6 || !machineID.MatchString(m.MachineID)) {
+	if err = json.Unmarshal(text, &m); err == nil && (m.Format < 1 || !m.Addresses.Complete() || !machineID.MatchString(m.MachineID)) {
 		err = errors.New("fields are missing")
 	}
 	if err != nil {

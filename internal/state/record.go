@@ -77,7 +77,7 @@ func (c Cluster) Load() (*Record, error) {
 	if err == nil {
 		err = json.Unmarshal(data, &r)
 	}
-	if err == nil && (r.Format < 1 || len(r.Addresses.Ranges()) != 6 || len(r.Node.IDs.UIDs) == 0 || len(r.Node.IDs.GIDs) == 0) {
+	if err == nil && (r.Format < 1 || !r.Addresses.Complete() || len(r.Node.IDs.UIDs) == 0 || len(r.Node.IDs.GIDs) == 0) {
 		err = errors.New("fields are missing")
 	}
 	if err != nil {

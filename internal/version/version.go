@@ -2,6 +2,8 @@
 // the values through the linker.
 package version
 
+import "fmt"
+
 // The versions of kelp and of the upstream parts that it carries.
 var (
 	Kelp       = "unknown"
@@ -11,3 +13,11 @@ var (
 	Runc       = "unknown"
 	GVisor     = "unknown"
 )
+
+// Minor returns the N of a Kubernetes version that starts v1.N, or else -1.
+func Minor(kubernetes string) (minor int) {
+	if _, err := fmt.Sscanf(kubernetes, "v1.%d", &minor); err != nil {
+		return -1
+	}
+	return minor
+}

@@ -50,6 +50,9 @@ func (p Plan) Ranges() []netip.Prefix {
 	return slices.DeleteFunc(all, func(r netip.Prefix) bool { return !r.IsValid() })
 }
 
+// Complete reports whether every range is set, as it is after Choose.
+func (p Plan) Complete() bool { return len(p.Ranges()) == 6 }
+
 // spare4 are the IPv4 blocks that are never routed on the Internet, the least
 // used parts first.
 var spare4 = []string{
