@@ -34,24 +34,37 @@ type Controller struct {
 	classes storagelisters.StorageClassLister
 }
 
+// task names a claim, which has a namespace, or a volume, which has none.
+type task struct {
+	name cache.ObjectName
+	// deleted is set for a volume that was reclaimable as it went.
+	deleted bool
+}
+
 // Run works until ctx ends.
 func (c *Controller) Run(ctx context.Context, factory informers.SharedInformerFactory) error {
 	core := factory.Core().V1()
 	c.claims, c.volumes = core.PersistentVolumeClaims().Lister(), core.PersistentVolumes().Lister()
 	c.classes = factory.Storage().V1().StorageClasses().Lister()
 
-	// A claim's key has a namespace, and a volume's has none.
-	queue := workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[cache.ObjectName](100*time.Millisecond, time.Minute))
+	queue := workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](100*time.Millisecond, time.Minute))
 	context.AfterFunc(ctx, queue.ShutDown)
 	enqueue := func(obj any) {
 		if name, err := cache.ObjectToName(obj); err == nil {
-			queue.Add(name)
+			queue.Add(task{name: name})
 		}
 	}
 	changes := cache.ResourceEventHandlerFuncs{AddFunc: enqueue, UpdateFunc: func(_, obj any) { enqueue(obj) }}
+	volumeChanges := changes
+	volumeChanges.DeleteFunc = func(obj any) {
+		// A tombstone is passed over: the volume's policy may have changed unseen.
+		if volume, ok := obj.(*corev1.PersistentVolume); ok && c.isReclaimable(volume) {
+			queue.Add(task{name: cache.MetaObjectToName(volume), deleted: true})
+		}
+	}
 	for informer, handler := range map[cache.SharedIndexInformer]cache.ResourceEventHandler{
 		core.PersistentVolumeClaims().Informer(): changes,
-		core.PersistentVolumes().Informer():      changes,
+		core.PersistentVolumes().Informer():      volumeChanges,
 		core.Pods().Informer():                   cache.ResourceEventHandlerFuncs{AddFunc: c.explainBlockVolumes},
 	} {
 		if _, err := informer.AddEventHandler(handler); err != nil {
@@ -62,21 +75,23 @@ func (c *Controller) Run(ctx context.Context, factory informers.SharedInformerFa
 	factory.WaitForCacheSync(ctx.Done())
 
 	for {
-		name, stopped := queue.Get()
+		next, stopped := queue.Get()
 		if stopped {
 			return nil
 		}
 		sync := c.provision
-		if name.Namespace == "" {
+		if next.deleted {
+			sync = c.reclaimDeleted
+		} else if next.name.Namespace == "" {
 			sync = c.reclaim
 		}
-		if err := sync(ctx, name); err != nil {
-			klog.ErrorS(err, "Cannot provision or delete a volume; will retry", "object", name)
-			queue.AddRateLimited(name)
+		if err := sync(ctx, next.name); err != nil {
+			klog.ErrorS(err, "Cannot provision or delete a volume; will retry", "object", next.name)
+			queue.AddRateLimited(next)
 		} else {
-			queue.Forget(name)
+			queue.Forget(next)
 		}
-		queue.Done(name)
+		queue.Done(next)
 	}
 }
 

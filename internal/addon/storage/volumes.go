@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -104,9 +105,13 @@ func makeFolder(path string) error {
 	return os.Chmod(path, 0o777)
 }
 
-// reclaim deletes a volume of this node whose claim is gone.
+// reclaim deletes a volume of this node whose claim is gone, and the folder that
+// this node made for a volume that another was quicker to create.
 func (c *Controller) reclaim(ctx context.Context, name cache.ObjectName) error {
 	volume, err := c.volumes.Get(name.Name)
+	if err == nil && c.isElsewhere(volume) {
+		_ = syscall.Rmdir(filepath.Join(c.Dir, volume.Name)) // Mostly there is none, and one with files stays.
+	}
 	if err != nil || !c.isReclaimable(volume) {
 		return nil
 	}
@@ -128,6 +133,24 @@ func (c *Controller) reclaim(ctx context.Context, name cache.ObjectName) error {
 		return nil
 	}
 	return err
+}
+
+// reclaimDeleted removes the folder of a volume that was deleted before its
+// claim. Upstream lets such a volume go the moment it is released, which reclaim
+// may miss.
+func (c *Controller) reclaimDeleted(ctx context.Context, name cache.ObjectName) error {
+	// A new volume of that name has the folder now.
+	if _, err := c.API.CoreV1().PersistentVolumes().Get(ctx, name.Name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
+		return err
+	}
+	return os.RemoveAll(filepath.Join(c.Dir, name.Name))
+}
+
+// isElsewhere reports whether another node made the volume, for its own pods.
+func (c *Controller) isElsewhere(volume *corev1.PersistentVolume) bool {
+	maker := volume.Annotations[volumehelpers.AnnSelectedNode]
+	return volume.Annotations[volumehelpers.AnnDynamicallyProvisioned] == Provisioner && maker != "" && maker != c.Node &&
+		volumehelpers.CheckNodeAffinity(volume, map[string]string{corev1.LabelHostname: c.Node}) != nil
 }
 
 func (c *Controller) isReclaimable(volume *corev1.PersistentVolume) bool {
