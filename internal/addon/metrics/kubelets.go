@@ -2,6 +2,7 @@ package metrics
 
 import (
 	"context"
+	"maps"
 	"sync"
 	"time"
 
@@ -19,7 +20,7 @@ const (
 
 // kubelets reads nodes on demand, and remembers the last reading of each.
 type kubelets struct {
-	fetch func(ctx context.Context, node string) ([]byte, error)
+	fetch fetchFunc
 
 	mu    sync.Mutex
 	nodes map[string]*kubelet
@@ -32,8 +33,15 @@ type kubelet struct {
 	usage map[subject]usage
 }
 
-func newKubelets(fetch func(context.Context, string) ([]byte, error)) *kubelets {
+func newKubelets(fetch fetchFunc) *kubelets {
 	return &kubelets{fetch: fetch, nodes: map[string]*kubelet{}}
+}
+
+// forget drops the readings of the nodes that are gone.
+func (k *kubelets) forget(gone func(node string) bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	maps.DeleteFunc(k.nodes, func(name string, _ *kubelet) bool { return gone(name) })
 }
 
 // usage returns the figures of each node. One that does not answer has none.

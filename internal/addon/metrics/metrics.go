@@ -8,7 +8,6 @@
 package metrics
 
 import (
-	"context"
 	"errors"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -18,7 +17,6 @@ import (
 	"k8s.io/apiserver/pkg/registry/rest"
 	"k8s.io/apiserver/pkg/server"
 	"k8s.io/client-go/informers"
-	"k8s.io/client-go/kubernetes"
 	api "k8s.io/metrics/pkg/apis/metrics"
 	"k8s.io/metrics/pkg/apis/metrics/v1beta1"
 )
@@ -26,16 +24,14 @@ import (
 // Install adds the API to a server that has not yet started. The informers are
 // the server's own, which hold every pod and node already.
 func Install(s *server.GenericAPIServer, factory informers.SharedInformerFactory) error {
-	client, err := kubernetes.NewForConfig(s.LoopbackClientConfig)
+	fetch, err := fetchThrough(s.LoopbackClientConfig)
 	if err != nil {
 		return err
 	}
 	source := &source{
-		nodes: factory.Core().V1().Nodes().Lister(),
-		pods:  factory.Core().V1().Pods().Lister(),
-		kubelets: newKubelets(func(ctx context.Context, node string) ([]byte, error) {
-			return client.CoreV1().RESTClient().Get().Resource("nodes").Name(node).SubResource("proxy").Suffix("metrics", "resource").MaxRetries(0).DoRaw(ctx)
-		}),
+		nodes:    factory.Core().V1().Nodes().Lister(),
+		pods:     factory.Core().V1().Pods().Lister(),
+		kubelets: newKubelets(fetch),
 	}
 
 	// Only the version that metrics-server has, so that it replaces all of this.

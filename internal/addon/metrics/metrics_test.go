@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -11,6 +14,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	listers "k8s.io/client-go/listers/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
 )
 
 // answer is that of a node that uses 2 cores, with a container that has used
@@ -88,4 +94,50 @@ func TestAPodIsReportedWholeOrNotAtAll(t *testing.T) {
 	if _, ok := podMetrics(pod, map[subject]usage{app: {at: now.Add(-time.Second)}, sidecar: fresh}); ok {
 		t.Error("reported with an earlier container's figures")
 	}
+}
+
+func TestAnAnswerHasALimit(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		size := 2 * maxAnswer
+		switch r.URL.Path {
+		case "/api/v1/nodes/full/proxy/metrics/resource":
+			size = maxAnswer
+		case "/api/v1/nodes/failing/proxy/metrics/resource":
+			w.WriteHeader(http.StatusInternalServerError)
+		}
+		_, _ = w.Write(make([]byte, size))
+	}))
+	defer server.Close()
+	fetch, err := fetchThrough(&rest.Config{Host: server.URL})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if text, err := fetch(t.Context(), "full"); err != nil || len(text) != maxAnswer {
+		t.Errorf("at the limit: %d bytes, %v", len(text), err)
+	}
+	if _, err := fetch(t.Context(), "over"); err == nil || !strings.Contains(err.Error(), "larger than 8 MiB") {
+		t.Errorf("past the limit: %v", err)
+	}
+	if text, err := fetch(t.Context(), "failing"); err == nil || len(text) > maxAnswer {
+		t.Errorf("a long refusal: %d bytes, failed: %t", len(text), err != nil)
+	}
+}
+
+func TestDeletedNodesAreForgotten(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		nodes := cache.NewIndexer(cache.MetaNamespaceKeyFunc, nil)
+		kept, deleted := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "kept"}}, &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: "deleted"}}
+		s := &source{nodes: listers.NewNodeLister(nodes), kubelets: newKubelets(func(context.Context, string) ([]byte, error) { return answer(time.Now()), nil })}
+		if err := errors.Join(nodes.Add(kept), nodes.Add(deleted)); err != nil {
+			t.Fatal(err)
+		}
+		s.usage(t.Context(), []string{"kept", "deleted"})
+		if err := nodes.Delete(deleted); err != nil {
+			t.Fatal(err)
+		}
+		s.usage(t.Context(), nil)
+		if len(s.kubelets.nodes) != 1 || s.kubelets.nodes["kept"] == nil {
+			t.Errorf("remembered: %v", s.kubelets.nodes)
+		}
+	})
 }

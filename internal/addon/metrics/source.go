@@ -21,6 +21,7 @@ type source struct {
 // usage leaves out the nodes that are known to be down, which would only keep
 // the caller waiting.
 func (s *source) usage(ctx context.Context, names []string) map[string]map[subject]usage {
+	s.kubelets.forget(func(name string) bool { _, err := s.nodes.Get(name); return err != nil })
 	slices.Sort(names)
 	return s.kubelets.usage(ctx, slices.DeleteFunc(slices.Compact(names), func(name string) bool {
 		node, err := s.nodes.Get(name)
