@@ -7,7 +7,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"sync"
+
+	"github.com/moby/locker"
 
 	"kelp/internal/atomicfile"
 	"kelp/internal/layout"
@@ -27,8 +28,8 @@ type claims struct {
 	// users is a folder in memory, with a file for each pod that has mounted
 	// each volume since the node started.
 	users string
-	// locks has a *sync.Mutex for each family.
-	locks sync.Map
+	// locks has one for each family that is being worked on.
+	locks locker.Locker
 }
 
 // holding says that the files at and below Path have the IDs of Block.
@@ -52,14 +53,16 @@ func family(root string) string {
 // under way or was cut short.
 const anyFamily = "[^.]*"
 
+// provisioned matches the families of the provisioner's volumes.
+const provisioned = "[0-9a-f]*"
+
 func hash(s string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(s)))[:32] }
 
 // use makes the volume at root the pod's, unless a pod with other IDs runs on it.
 func (c *claims) use(root string, p *pod, running func(sandbox string) bool) error {
 	kin := family(root)
-	lock, _ := c.locks.LoadOrStore(kin, new(sync.Mutex))
-	lock.(*sync.Mutex).Lock()
-	defer lock.(*sync.Mutex).Unlock()
+	c.locks.Lock(kin)
+	defer c.locks.Unlock(kin) //nolint:errcheck // It fails only for a name that is not locked.
 
 	users, err := holdings(c.users, kin)
 	if err != nil {
@@ -119,11 +122,18 @@ func (c *claims) restore(root string) error {
 }
 
 // forgetDeleted removes the records of volumes that no longer exist.
-func (c *claims) forgetDeleted() {
-	records, _ := holdings(c.records, anyFamily) // The volume's next pod reports a bad one.
-	for file, r := range records {
-		if _, err := os.Lstat(r.Path); errors.Is(err, os.ErrNotExist) {
-			_ = os.Remove(file) // The next start tries again.
+func (c *claims) forgetDeleted() { removeOrphans(c.records, anyFamily) }
+
+// forgetUsers removes the users of deleted volumes. A family's next pod clears
+// out its users, but a provisioned volume's family ends with it.
+func (c *claims) forgetUsers() { removeOrphans(c.users, provisioned) }
+
+// removeOrphans removes a family's files in dir whose volumes no longer exist.
+func removeOrphans(dir, family string) {
+	all, _ := holdings(dir, family) // The volume's next pod reports a bad one.
+	for file, h := range all {
+		if _, err := os.Lstat(h.Path); errors.Is(err, os.ErrNotExist) {
+			_ = os.Remove(file) // The next call tries again.
 		}
 	}
 }

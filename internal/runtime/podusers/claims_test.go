@@ -7,6 +7,7 @@ import (
 	"syscall"
 	"testing"
 
+	"kelp/internal/layout"
 	"kelp/internal/runtime/idpool"
 )
 
@@ -112,5 +113,24 @@ func TestAWriteThatWasCutShortIsNoRecord(t *testing.T) {
 	c.forgetDeleted()
 	if all, err := holdings(c.records, anyFamily); err != nil || len(all) != 1 || all[c.records+"/other-kept"].Path != kept {
 		t.Errorf("got %v, %v", all, err)
+	}
+}
+
+func TestTheUsersOfADeletedVolumeAreForgotten(t *testing.T) {
+	c := &claims{records: t.TempDir(), users: t.TempDir()}
+	deleted, away, kept := layout.Volumes+"/pvc-deleted", t.TempDir()+"/away", t.TempDir()
+	p, running := &pod{name: "p", sandbox: "s"}, func(string) bool { return true }
+	if err := errors.Join(c.use(deleted, p, running), c.use(away, p, running), write(c.users+"/"+hash(kept)+"-s", holding{Path: kept})); err != nil {
+		t.Fatal(err)
+	}
+	c.forgetUsers()
+	all, err := holdings(c.users, anyFamily)
+	left := map[string]bool{}
+	for _, user := range all {
+		left[user.Path] = true
+	}
+	// A hostPath may only have been moved aside.
+	if err != nil || left[deleted] || !left[away] || !left[kept] {
+		t.Errorf("got %v, %v", left, err)
 	}
 }

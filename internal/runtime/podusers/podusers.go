@@ -75,6 +75,7 @@ func (m *Manager) Run(ctx context.Context) {
 			return
 		case <-tick:
 			m.sweep(ctx)
+			m.claims.forgetUsers()
 		}
 	}
 }
