@@ -103,10 +103,19 @@ func Start(spec Spec) (*Sandbox, error) {
 		output.Close()
 		if failed {
 			status, _ := s.init.ProcessState.Sys().(syscall.WaitStatus)
-			s.err = errors.New(untrusted.Text(output.Explain(status)))
+			s.err = ending(status, output.Explain(status))
 		}
 	}()
 	return s, nil
+}
+
+// ending is the error of an init that failed for a reason. Its own last words
+// have a subject, and the name of a signal has none.
+func ending(status syscall.WaitStatus, reason string) error {
+	if status.Signaled() {
+		reason = fmt.Sprintf("the node's init ended (%s), and all of the node with it; kelp up starts it again", reason)
+	}
+	return errors.New(untrusted.Text(reason))
 }
 
 // spawn runs on a thread of its own, whose namespace and keyring it changes.
