@@ -107,12 +107,12 @@ func newAPIServer(n *plan.Node, admin kubernetes.Interface, q *quorum) (run func
 		}
 		utilfeature.DefaultMutableFeatureGate.AddMetrics()
 		globals.AddMetrics()
-		return serveAPI(ctx, n, admin, completed)
+		return serveAPI(ctx, n, admin, completed, neverWritten(q.server))
 	}, nil
 }
 
 // serveAPI is upstream's Run, with the metrics API and membership added, and less to wait for.
-func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o options.CompletedOptions) (err error) {
+func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o options.CompletedOptions, isNew bool) (err error) {
 	if o.InformerName, err = cache.NewInformerName("kube-apiserver"); err != nil {
 		return err
 	}
@@ -123,7 +123,7 @@ func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o o
 	generic := config.KubeAPIs.ControlPlane.Generic
 	generic.SkipOpenAPIInstallation = true
 	narrowOpenAPI(config)
-	addHooks := displaceHooks(generic, !n.WasUp && !n.Joined)
+	addHooks := displaceHooks(generic, isNew)
 	metrics.Announce(&config.Aggregator.GenericConfig.Config)
 	nodes := config.KubeAPIs.ControlPlane.VersionedInformers.Core().V1().Nodes().Informer()
 	if err := membership.Gate(&config.Aggregator.GenericConfig.Config, nodes, n, admin); err != nil {

@@ -80,7 +80,8 @@ func (h builtInHook) run(ctx server.PostStartHookContext) error {
 	return nil
 }
 
-// roleSteps does not ask a new cluster for each object before it creates it.
+// roleSteps does not ask a new cluster for each object before it creates it. In any
+// other, a needless write would be put to the user's webhooks, which may not answer.
 func roleSteps(api kubernetes.Interface, isNew bool) (steps []func() error) {
 	rbac, namespaces := api.RbacV1(), api.CoreV1().Namespaces()
 	role := func(r reconciliation.RuleOwner, client reconciliation.RuleOwnerModifier) {

@@ -18,7 +18,7 @@ import (
 )
 
 // Run runs the control plane until ctx ends. It reports ready once the API
-// serves and the node may start.
+// serves and has the built-in objects.
 func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err := upstream.Prepare(n.Config.FeatureGates); err != nil {
 		return err

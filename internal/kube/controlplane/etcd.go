@@ -113,7 +113,8 @@ func awaitEtcd(ctx context.Context, etcd *embed.Etcd, startup *client.Startup) e
 func electAtOnce(ctx context.Context, s *etcdserver.EtcdServer) {
 	self := uint64(s.MemberID())
 	_ = wait.PollUntilContextTimeout(ctx, 5*time.Millisecond, time.Second, false, func(ctx context.Context) (bool, error) {
-		if s.Lead() != 0 {
+		// Its log may name members that its database did not have yet.
+		if s.Lead() != 0 || len(s.Cluster().Members()) > 1 {
 			return true, nil
 		}
 		// It does not stand while it replays its log.
@@ -123,6 +124,9 @@ func electAtOnce(ctx context.Context, s *etcdserver.EtcdServer) {
 		return false, s.Process(ctx, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &self, To: &self})
 	})
 }
+
+// neverWritten reports whether etcd is still at its first revision.
+func neverWritten(s *etcdserver.EtcdServer) bool { return s.KV().Rev() == 1 }
 
 var errEtcdStopped = errors.New("the server stopped, as it does once its Node is deleted")
 

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apiserver/pkg/server"
 	"k8s.io/apiserver/pkg/server/mux"
 	"k8s.io/apiserver/pkg/server/routes"
+	"k8s.io/apiserver/pkg/util/openapi"
 	aggregatoropenapi "k8s.io/kube-aggregator/pkg/generated/openapi"
 	"k8s.io/kube-openapi/pkg/common"
 	"k8s.io/kube-openapi/pkg/handler3"
@@ -58,7 +59,7 @@ func narrowOpenAPI(c *app.Config) {
 		&c.Aggregator.GenericConfig.Config:    aggregatoropenapi.GetOpenAPIDefinitions,
 	} {
 		config.OpenAPIConfig = new(*config.OpenAPIConfig) // The servers share the original.
-		config.OpenAPIConfig.GetDefinitions = own
+		config.OpenAPIConfig.GetDefinitions = openapi.GetOpenAPIDefinitionsWithoutDisabledFeatures(own)
 	}
 }
 

@@ -1,6 +1,7 @@
 package controlplane
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -158,7 +159,7 @@ func (q *quorum) reconcile(ctx context.Context, wanted []url.URL) error {
 		var err error
 		if m := memberAt(members, address); m == nil {
 			_, err = q.server.AddMember(ctx, *etcdmembers.NewMemberAsLearner("", types.URLs{address}, "", new(time.Now())))
-			err = errors.Join(err, errors.New("it is new"))
+			err = cmp.Or(err, errors.New("it is new"))
 		} else if m.IsLearner {
 			_, err = q.server.PromoteMember(ctx, uint64(m.ID))
 		}
