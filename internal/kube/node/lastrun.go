@@ -7,13 +7,14 @@ import (
 	"os"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/klog/v2"
 	podutil "k8s.io/kubernetes/pkg/api/v1/pod"
 
 	"kelp/internal/kube/client"
 	"kelp/internal/layout"
-	"kelp/internal/plan"
 )
 
 // booted exists once forgetLastRun has run in this life of the node.
@@ -22,7 +23,7 @@ const booted = layout.Run + "/booted"
 // forgetLastRun marks the node's pods as not ready when the node has just been
 // started, since none of them runs. Until the kubelet caught up, kubectl wait
 // and Services would otherwise go by the last run's word.
-func forgetLastRun(ctx context.Context, n *plan.Node) error {
+func forgetLastRun(ctx context.Context, startup *client.Startup, node string) error {
 	if _, err := os.Stat(booted); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -30,7 +31,17 @@ func forgetLastRun(ctx context.Context, n *plan.Node) error {
 	if err != nil {
 		return err
 	}
-	pods, err := api.CoreV1().Pods("").List(ctx, metav1.ListOptions{FieldSelector: "spec.nodeName=" + n.Name})
+	if err := startup.Hope(ctx, "the last run's pods to be marked", func(ctx context.Context) error {
+		return markNotReady(ctx, api, node)
+	}); err != nil {
+		return err
+	}
+	return os.WriteFile(booted, nil, 0o600)
+}
+
+// markNotReady fails if another try would mark more pods.
+func markNotReady(ctx context.Context, api kubernetes.Interface, node string) (again error) {
+	pods, err := api.CoreV1().Pods("").List(ctx, metav1.ListOptions{FieldSelector: "spec.nodeName=" + node})
 	if err != nil {
 		return err
 	}
@@ -45,10 +56,16 @@ func forgetLastRun(ctx context.Context, n *plan.Node) error {
 		for i := range pod.Status.ContainerStatuses {
 			pod.Status.ContainerStatuses[i].Ready = false
 		}
-		// A refusal, say by a webhook that cannot run yet, must not block the start.
-		if _, err := api.CoreV1().Pods(pod.Namespace).UpdateStatus(ctx, pod, metav1.UpdateOptions{}); err != nil {
+		_, err := api.CoreV1().Pods(pod.Namespace).UpdateStatus(ctx, pod, metav1.UpdateOptions{})
+		var answer apierrors.APIStatus
+		switch {
+		case err == nil:
+		case apierrors.IsConflict(err) || !errors.As(err, &answer):
+			again = err
+		default:
+			// A refusal, say by a webhook that cannot run yet, must not block the start.
 			klog.ErrorS(err, "Cannot mark the pod as not ready", "pod", klog.KObj(pod))
 		}
 	}
-	return os.WriteFile(booted, nil, 0o600)
+	return again
 }

@@ -21,18 +21,20 @@ import (
 )
 
 // awaitAPI returns once the node's parts can start without being turned away,
-// after which each would back off for a second.
+// after which each would back off for a second. What it gives up on needs no
+// caveat: the parts try again, and awaitUsable reports what they still lack.
 func awaitAPI(ctx context.Context, n *plan.Node, api kubernetes.Interface, supervisor *ready.Pipe) error {
 	startup := client.Startup{Pipe: supervisor, Patience: 30 * time.Second}
 	if err := startup.Await(ctx, "the API server", func(ctx context.Context) error {
 		var code int
 		err := api.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).StatusCode(&code).Error()
-		if err != nil && code == 0 && n.Worker {
+		switch {
+		case err == nil || code != 0:
+			return err
+		case n.Worker:
 			return fmt.Errorf("no answer; %s", member.MeshHint)
-		} else if err != nil && code == 0 {
-			return errors.New("no answer yet")
 		}
-		return err
+		return errors.New("no answer yet")
 	}); err != nil {
 		return err
 	}
@@ -45,7 +47,7 @@ func awaitAPI(ctx context.Context, n *plan.Node, api kubernetes.Interface, super
 	}); err != nil {
 		return err
 	}
-	return startup.Hope(ctx, "the last run's pods to be marked", func(ctx context.Context) error { return forgetLastRun(ctx, n) })
+	return forgetLastRun(ctx, &startup, n.Name)
 }
 
 // awaitUsable reports ready once a pod can run and resolve names, or says what
