@@ -12,7 +12,7 @@ func TestTrimsWhenQuietAndWorthIt(t *testing.T) {
 	}{
 		{"the start is busy", 10, 8, false},
 		{"quiet after it", 11, 8, true},
-		{"too little garbage", 14, 8, false},
+		{"too little garbage", 12, 8, false},
 		{"busy again", 100, 40, false},
 		{"quiet again", 101, 40, true},
 		{"busy, with a heap that grows", 150, 400, false},

@@ -55,11 +55,7 @@ func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error
 	if err != nil {
 		return err
 	}
-	kubelet, err := newKubelet(ctx, n)
-	if err != nil {
-		return err
-	}
-	proxy, err := newKubeProxy(n)
+	kubelet, proxy, err := newComponents(ctx, n)
 	if err != nil {
 		return err
 	}
@@ -80,7 +76,7 @@ func runForeign(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error
 	}
 
 	parts, running := upstream.NewParts(ctx)
-	factory := informers.NewSharedInformerFactoryWithOptions(api, 0, informers.WithTransform(dropManagedFields))
+	factory := newInformers(api)
 	if noPolicy == "" {
 		parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
 	} else {

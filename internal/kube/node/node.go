@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/informers"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/record"
@@ -43,29 +44,21 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 		return err
 	}
 	parts, running := upstream.NewParts(ctx)
-	factory := informers.NewSharedInformerFactoryWithOptions(api, 0, informers.WithTransform(dropManagedFields))
-	var follow func(context.Context, informers.SharedInformerFactory) error
+	factory := newInformers(api)
 	if n.Worker {
-		if follow, err = relayAPI(running, n); err != nil {
-			return err
-		}
+		err = relayAPI(running, n, api, supervisor, parts, factory)
+	} else {
+		err = awaitAPI(running, n, api, supervisor)
 	}
-	if err := awaitAPI(running, n, api, supervisor); err != nil {
+	if err != nil {
 		return parts.Finish(ctx, err)
-	}
-	if n.Worker {
-		parts.Go("API relay", func(ctx context.Context) error { return follow(ctx, factory) })
 	}
 	began := time.Now()
 	resolver, err := dns.Start(n)
 	if err != nil {
 		return err
 	}
-	kubelet, err := newKubelet(ctx, n)
-	if err != nil {
-		return err
-	}
-	proxy, err := newKubeProxy(n)
+	kubelet, proxy, err := newComponents(ctx, n)
 	if err != nil {
 		return err
 	}
@@ -97,9 +90,22 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	return parts.Finish(ctx, awaitUsable(running, n, api, began, supervisor))
 }
 
-func dropManagedFields(obj any) (any, error) {
-	if object, err := meta.Accessor(obj); err == nil && object.GetManagedFields() != nil {
-		object.SetManagedFields(nil)
+// newComponents reads the settings of upstream's two components, and starts neither.
+func newComponents(ctx context.Context, n *plan.Node) (kubelet, proxy func(context.Context) error, err error) {
+	if kubelet, err = newKubelet(ctx, n); err != nil {
+		return nil, nil, err
 	}
-	return obj, nil
+	proxy, err = newKubeProxy(n)
+	return kubelet, proxy, err
+}
+
+// newInformers returns the caches that kelp's controllers share. None of them
+// reads managed fields, which are much of an object.
+func newInformers(api kubernetes.Interface) informers.SharedInformerFactory {
+	return informers.NewSharedInformerFactoryWithOptions(api, 0, informers.WithTransform(func(obj any) (any, error) {
+		if object, err := meta.Accessor(obj); err == nil && object.GetManagedFields() != nil {
+			object.SetManagedFields(nil)
+		}
+		return obj, nil
+	}))
 }

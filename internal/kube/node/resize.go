@@ -16,17 +16,6 @@ func allowResize(deps *kubelet.Dependencies) {
 	wrapManager(deps, func(upstream cm.ContainerManager) cm.ContainerManager { return resizingManager{upstream} })
 }
 
-// wrapManager replaces the container manager that upstream is going to build.
-func wrapManager(deps *kubelet.Dependencies, wrap func(cm.ContainerManager) cm.ContainerManager) {
-	// This is upstream's one call between building the manager and using it.
-	apply := deps.OOMAdjuster.ApplyOOMScoreAdj
-	deps.OOMAdjuster.ApplyOOMScoreAdj = func(pid, score int) error {
-		deps.OOMAdjuster.ApplyOOMScoreAdj = apply
-		deps.ContainerManager = wrap(deps.ContainerManager)
-		return apply(pid, score)
-	}
-}
-
 type resizingManager struct{ cm.ContainerManager }
 
 func (m resizingManager) NewPodContainerManager() cm.PodContainerManager {

@@ -10,38 +10,39 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/informers"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
 	"kelp/internal/kube/client"
 	"kelp/internal/kube/failover"
+	"kelp/internal/kube/upstream"
 	"kelp/internal/layout"
 	"kelp/internal/member"
 	"kelp/internal/plan"
+	"kelp/internal/ready"
 )
 
-// relayAPI gives a worker its way to the API. Once that answers, the result keeps
-// the list of servers current.
-func relayAPI(ctx context.Context, n *plan.Node) (follow func(context.Context, informers.SharedInformerFactory) error, err error) {
+// relayAPI is awaitAPI for a worker, which reaches the API through a relay among its parts.
+func relayAPI(ctx context.Context, n *plan.Node, api kubernetes.Interface, supervisor *ready.Pipe, parts *upstream.Parts, factory informers.SharedInformerFactory) error {
 	if len(n.Servers) == 0 {
-		return nil, errors.New("no control-plane node is known; run kelp join with a new token")
+		return errors.New("no control-plane node is known; run kelp join with a new token")
 	}
 	relay := &failover.Relay{Check: client.Readiness(layout.NodeAddons)}
 	relay.SetServers(serverOrder(n, n.Servers))
 	listener, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", layout.APIPort))
 	if err != nil {
-		return nil, err
+		return err
 	}
-	failed := make(chan error, 1)
-	go func() { failed <- relay.Serve(ctx, listener) }()
-
-	return func(ctx context.Context, factory informers.SharedInformerFactory) error {
-		if err := followServers(ctx, n, factory, relay); err != nil {
-			return err
-		}
-		return <-failed
-	}, nil
+	parts.Go("API relay", func(ctx context.Context) error { return relay.Serve(ctx, listener) })
+	if err := awaitAPI(ctx, n, api, supervisor); err != nil {
+		return err
+	}
+	// Only now: an informer that found no API would back off.
+	parts.Go("API relay", func(ctx context.Context) error { return followServers(ctx, n, factory, relay) })
+	return nil
 }
 
+// followServers keeps the relay's servers equal to the control-plane nodes, until ctx ends.
 func followServers(ctx context.Context, n *plan.Node, factory informers.SharedInformerFactory, relay *failover.Relay) error {
 	nodes := factory.Core().V1().Nodes()
 	informer := nodes.Informer()
@@ -57,8 +58,11 @@ func followServers(ctx context.Context, n *plan.Node, factory informers.SharedIn
 		}
 		relay.SetServers(serverOrder(n, indexes))
 	}
-	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: update, DeleteFunc: update})
-	return err
+	if _, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: update, DeleteFunc: update}); err != nil {
+		return err
+	}
+	<-ctx.Done()
+	return nil
 }
 
 // serverOrder spreads the workers over the servers with these indexes.
