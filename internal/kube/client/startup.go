@@ -50,7 +50,7 @@ func (s *Startup) Done() { s.Pipe.ReadyBut(strings.Join(s.caveats, "; ")) }
 func (s *Startup) poll(ctx context.Context, what string, deadline time.Time, check func(context.Context) error) error {
 	const interval, reportEvery = 25 * time.Millisecond, 5 * time.Second
 	reported := time.Now()
-	for {
+	for before := time.Duration(0); ; {
 		began := time.Now()
 		try, cancel := context.WithTimeout(ctx, time.Minute)
 		err := check(try)
@@ -64,10 +64,14 @@ func (s *Startup) poll(ctx context.Context, what string, deadline time.Time, che
 			reported = time.Now()
 		}
 		// On a slow host, asking at once again would starve what is being waited for.
+		// One slow answer shows nothing: a server listens well before it serves.
+		took := time.Since(began)
+		pause := max(min(took, before, time.Second), interval)
+		before = took
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-time.After(min(max(time.Since(began), interval), time.Second)):
+		case <-time.After(pause):
 		}
 	}
 }

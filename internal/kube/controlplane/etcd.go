@@ -12,8 +12,6 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdserver"
 	"go.etcd.io/etcd/server/v3/storage/datadir"
 	"go.etcd.io/etcd/server/v3/storage/wal"
-	"go.etcd.io/raft/v3/raftpb"
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"kelp/internal/kube/backup"
 	"kelp/internal/kube/client"
@@ -105,23 +103,6 @@ func awaitEtcd(ctx context.Context, etcd *embed.Etcd, startup *client.Startup) e
 			return errors.New("this member is still catching up")
 		}
 		return nil
-	})
-}
-
-// electAtOnce spares a lone member the election timeout, of up to a second, that it
-// would wait out before it leads. The message is that of a leader who hands over.
-func electAtOnce(ctx context.Context, s *etcdserver.EtcdServer) {
-	self := uint64(s.MemberID())
-	_ = wait.PollUntilContextTimeout(ctx, 5*time.Millisecond, time.Second, false, func(ctx context.Context) (bool, error) {
-		// Its log may name members that its database did not have yet.
-		if s.Lead() != 0 || len(s.Cluster().Members()) > 1 {
-			return true, nil
-		}
-		// It does not stand while it replays its log.
-		if applied := s.AppliedIndex(); applied == 0 || applied < s.CommittedIndex() {
-			return false, nil
-		}
-		return false, s.Process(ctx, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: &self, To: &self})
 	})
 }
 
