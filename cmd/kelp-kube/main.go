@@ -61,10 +61,10 @@ func run(args []string) error {
 		go trim.Doze(ctx)
 		return controlplane.Run(ctx, n, supervisor)
 	case layout.Node:
-		trim.Tighten()
+		go trim.Pace(ctx)
 		return node.Run(ctx, n, supervisor)
 	case layout.Containerd:
-		trim.Tighten()
+		go trim.Pace(ctx)
 		if err := cni.Install(n); err != nil {
 			return err
 		}

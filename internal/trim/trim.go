@@ -29,16 +29,15 @@ func Run(ctx context.Context) {
 	var p policy
 	every(ctx, period, func(allocated, live uint64) {
 		if p.due(allocated, live) {
-			debug.FreeOSMemory()
-			unmapProgram()
+			giveBack()
 		}
 	})
 }
 
-// Tighten lets the heap grow by a half between collections, where Go lets it
-// double. It suits a process that allocates steadily, as one that polls every pod
-// does, and so never falls quiet.
-func Tighten() { debug.SetGCPercent(50) }
+func giveBack() {
+	debug.FreeOSMemory()
+	unmapProgram()
+}
 
 // every calls look with the bytes allocated so far, and those live at the last collection.
 func every(ctx context.Context, period time.Duration, look func(allocated, live uint64)) {

@@ -38,3 +38,18 @@ func TestDozesSlowlyAndWakesAtOnce(t *testing.T) {
 		t.Error("it dozes through work")
 	}
 }
+
+func TestABurstBeginsAtOnceAndEndsSlowly(t *testing.T) {
+	const live = 20 << 20
+	var p pacer
+	var allocated uint64
+	for i, look := range []struct {
+		bytes uint64
+		burst bool
+	}{{live, true}, {live / 10, true}, {live / 10, true}, {live / 10, false}, {live / 4, false}, {live, true}, {0, true}} {
+		allocated += look.bytes
+		if p.look(allocated, live); p.inBurst() != look.burst {
+			t.Errorf("at look %d, a burst is %v", i, p.inBurst())
+		}
+	}
+}

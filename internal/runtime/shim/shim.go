@@ -22,6 +22,7 @@ import (
 	"github.com/containerd/plugin/registry"
 	"golang.org/x/sys/unix"
 
+	"kelp/internal/cgroup"
 	"kelp/internal/runtime/proctree"
 	"kelp/internal/runtime/singleid"
 	"kelp/internal/runtime/spec"
@@ -77,6 +78,11 @@ func initTasks(ic *plugin.InitContext) (any, error) {
 // that has no cgroup of its own, report the login's OOM kills as the container's.
 // It looks once, so that look is made from a thread with another root.
 func hideCgroups() error {
+	// With memory under cgroup v1 it finds nothing to watch in the node's v2, and
+	// that is the quicker way: without any, it searches all mounts for each container.
+	if v1, _, err := cgroups.ParseCgroupFileUnified("/proc/self/cgroup"); err == nil && v1[cgroup.Memory] != "" && len(cgroup.OfNode()) == 0 {
+		return nil
+	}
 	// The thread below is thrown away, so it must not be the caller's, the main one.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
