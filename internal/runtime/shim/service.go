@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -47,6 +48,7 @@ type service struct {
 
 type container struct {
 	pid         int
+	bundle      string
 	cgroup      string
 	processes   *proctree.Group
 	ids         *singleid.Container
@@ -63,6 +65,11 @@ func newService(ctx context.Context, upstream taskapi.TTRPCTaskService, stopper 
 	if s.cpus, err = ownCPUs(); err != nil {
 		return nil, err
 	}
+	bundle, err := os.Getwd()
+	if err != nil {
+		return nil, err
+	}
+	go s.stopWhenForgotten(ctx, bundle, stopper.Shutdown)
 	go s.killOnExit(ctx, reaper.Default.Subscribe())
 	stopper.RegisterCallback(s.tree.KillStrays)
 	return s, nil
@@ -83,7 +90,7 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 	if err := remap.Container(r, config); err != nil {
 		return nil, err
 	}
-	c := &container{}
+	c := &container{bundle: r.Bundle}
 	if c.ids, err = s.fitUser(ctx, r, config); err != nil {
 		return nil, err
 	}
