@@ -58,7 +58,7 @@ func TestPodsComeAndGo(t *testing.T) {
 		})
 		await(t, "the pods to go", func() error { return u.hasOnly() })
 	}
-	empty := u.footprint()
+	empty := u.steadyFootprint()
 	// The first pod pulls the image, and opens what all later ones share.
 	comeAndGo(0, 1)
 	u.awaitFootprint(empty)

@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"kelp/test/testhost"
 )
@@ -59,6 +60,20 @@ func (u *user) footprint() footprint {
 	f["unfinished files"] = len(names(u.Path(stateDir+"/tmp"))) + len(names(u.Path(dataDir+"/tmp")))
 	f["mounts on the host"] = len(lines(u.Host.ProcDir(1) + "/mountinfo"))
 	f["ports on the host"] = len(u.ports())
+	return f
+}
+
+// steadyFootprint is one to compare with: a single look can catch nft or runc at work.
+func (u *user) steadyFootprint() (f footprint) {
+	u.t.Helper()
+	await(u.t, "the cluster to be at rest", func() error {
+		f = u.footprint()
+		time.Sleep(time.Second)
+		if later := u.footprint(); !maps.Equal(f, later) {
+			return fmt.Errorf("it had %v, and then %v", f, later)
+		}
+		return nil
+	})
 	return f
 }
 

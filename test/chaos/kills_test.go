@@ -72,7 +72,7 @@ func TestKills(t *testing.T) {
 	g := &game{t: t, ann: newUser(t, "ann"), bob: newUser(t, "bob"), took: map[string]time.Duration{}}
 	g.ann.create("--advertise-address " + g.ann.Host.IPv4.String())
 	g.load = g.ann.startLoad()
-	before := g.ann.footprint()
+	before := g.ann.steadyFootprint()
 	t.Logf("seed %d", *seed)
 
 	played := map[string]int{}
