@@ -129,16 +129,18 @@ func (k *kitchen) busybox() images.Image {
 	bash, err := images.Unpacked(k.ctx, "bash-static")
 	k.err = errors.Join(k.err, err)
 	im := with(images.Toolbox, k.copy(filepath.Join(bash, "bin/bash-static"), "/usr/bin/sh", 0o755),
-		images.File{Path: "/usr/sbin/"}, images.File{Path: "/home/"}, images.File{Path: "/usr/bin/nmeter", Content: nmeter, Mode: 0o755})
+		images.File{Path: "/usr/sbin/"}, images.File{Path: "/home/"}, nmeter("/usr/bin/sh"))
 	im.Config.Cmd = []string{"sh"}
 	return im
 }
 
 // nmeter is missing from Debian's busybox. The tests use it only for the time of day.
-const nmeter = `#!/usr/bin/sh
+func nmeter(bash string) images.File {
+	return images.File{Path: "/usr/bin/nmeter", Mode: 0o755, Content: "#!" + bash + `
 now=$EPOCHREALTIME
 TZ=UTC0 printf '%(%T)T.%s\n' "${now%.*}" "${now#*.}"
-`
+`}
+}
 
 func (k *kitchen) pause() images.Image {
 	return entering(with(images.Image{Config: oci.ImageConfig{User: "65535:65535"}}, k.program("pause", "/pause")), "/pause")
@@ -170,6 +172,7 @@ func (k *kitchen) agnhost() images.Image {
 	im = with(im, slices.Concat(definedUser("user-defined-in-image"), k.servedPause(), []images.File{
 		{Path: "/agnhost-2", Link: "agnhost"},
 		{Path: "/uploads/"},
+		nmeter("/bin/bash"),
 		k.source("agnhost/porter/localhost.crt", "/localhost.crt"),
 		k.source("agnhost/porter/localhost.key", "/localhost.key"),
 		// The tests of image volumes read this file, and look for these words.

@@ -196,7 +196,7 @@ func (b *testbed) programFlags(ctx context.Context) ([]string, error) {
 			kubectl create token tests --duration 24h`)
 		return []string{
 			"--start-services=false", "--prepull-images=false", "--system-spec-file=" + systemSpec, "--container-runtime-endpoint=" + runtime,
-			fmt.Sprintf("--host=https://127.0.0.1:%d", layout.APIPort), "--bearer-token=" + strings.TrimSpace(token),
+			"--dns-domain=" + layout.ClusterDomain, fmt.Sprintf("--host=https://127.0.0.1:%d", layout.APIPort), "--bearer-token=" + strings.TrimSpace(token),
 		}, err
 	default:
 		return []string{"--kubeconfig=" + b.user.Path(".kube/config"), "--kubectl-path=" + b.user.Path("bin/kubectl")}, nil
