@@ -11,6 +11,7 @@ import (
 
 // TestConformanceWithCgroups runs those of upstream's conformance tests that read
 // a container's limits from its cgroup, and so cannot pass on a host without any.
+// One more needs dummy links, which not every kernel has.
 func TestConformanceWithCgroups(t *testing.T) {
 	const e2e = "../../build/conformance/e2e.test"
 	s := newUser(asRoot(t), "cora")
@@ -21,5 +22,5 @@ func TestConformanceWithCgroups(t *testing.T) {
 		check(t, err)
 		s.feed(archive, "kelp image load -")
 	}
-	k.run(e2e+` --ginkgo.no-color --ginkgo.silence-skips --ginkgo.focus 'Pod InPlace Resize .*\[Conformance\]'`, "3 Passed | 0 Failed")
+	k.run(e2e+` --ginkgo.no-color --ginkgo.silence-skips --ginkgo.focus 'Pod InPlace Resize .*\[Conformance\]|PrivilegedPod should enable'`, "4 Passed | 0 Failed")
 }
