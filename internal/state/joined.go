@@ -2,7 +2,6 @@ package state
 
 import (
 	"bytes"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,6 +11,7 @@ import (
 	"kelp/internal/atomicfile"
 	"kelp/internal/foreign"
 	"kelp/internal/member"
+	"kelp/internal/pki"
 )
 
 // Joined is the place of a node in a cluster that began elsewhere. Its folder
@@ -48,12 +48,7 @@ func (r *Record) Noun() string {
 }
 
 // Authority is CA as DER, or nil.
-func (r *Record) Authority() []byte {
-	if block, _ := pem.Decode(r.CA); block != nil {
-		return block.Bytes
-	}
-	return nil
-}
+func (r *Record) Authority() []byte { return pki.DER(r.CA) }
 
 // Siblings lists the further nodes that c runs on this host.
 func (c Cluster) Siblings() []Cluster {
