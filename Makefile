@@ -5,6 +5,7 @@ export GOFLAGS := -trimpath -buildvcs=false -tags=grpcnotrace -gcflags=all=-dwar
 module_version = $(shell awk '$$1 == "$(1)" { print $$2; exit }' go.mod)
 KUBERNETES := $(call module_version,k8s.io/kubernetes)
 CONTAINERD := $(call module_version,github.com/containerd/containerd/v2)
+BUILDKIT := $(call module_version,github.com/moby/buildkit)
 ETCD := $(call module_version,go.etcd.io/etcd/server/v3)
 RUNC := $(call module_version,github.com/opencontainers/runc)
 GVISOR := $(shell awk '$$1 == "gvisor.dev/gvisor" { print $$2; exit }' gvisor/go.mod)
@@ -13,8 +14,8 @@ VERSION ?= $(shell git describe --tags --always --abbrev=10 --dirty 2>/dev/null 
 # Without these, Kubernetes calls itself v0.0.0.
 kube_version = gitVersion=$(KUBERNETES) gitMajor=1 gitMinor=$(word 2,$(subst ., ,$(KUBERNETES))) gitTreeState=clean gitCommit=
 KUBE_LDFLAGS := $(foreach package,k8s.io/component-base/version k8s.io/client-go/pkg/version,$(addprefix -X $(package).,$(kube_version))) \
-	-X github.com/containerd/containerd/v2/version.Version=$(CONTAINERD)
-KELP_LDFLAGS = $(addprefix -X kelp/internal/version.,Kelp=$(VERSION) Kubernetes=$(KUBERNETES) Containerd=$(CONTAINERD) Etcd=$(ETCD) Runc=$(RUNC) GVisor=$(GVISOR))
+	-X github.com/containerd/containerd/v2/version.Version=$(CONTAINERD) -X github.com/moby/buildkit/version.Version=$(BUILDKIT)
+KELP_LDFLAGS = $(addprefix -X kelp/internal/sys/version.,Kelp=$(VERSION) Kubernetes=$(KUBERNETES) Containerd=$(CONTAINERD) Etcd=$(ETCD) Runc=$(RUNC) GVisor=$(GVISOR))
 
 # make ARCH=arm64 builds bin/kelp-arm64 with Debian's cross compiler and packages.
 HOST_ARCH := $(shell go env GOHOSTARCH)

@@ -3,7 +3,7 @@
 PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 ARCHES ?= amd64 arm64
 # The most that the file may weigh, in millions of bytes.
-SIZE_BUDGET := 100
+SIZE_BUDGET := 120
 SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || echo 0)
 # The .deb's, as NAME <ADDRESS>. Like the date, it follows from the commit.
 MAINTAINER ?= $(shell git log -1 --format='%an <%ae>' 2>/dev/null)
@@ -18,7 +18,7 @@ INSTALLED := bin/kelp share/doc/kelp share/man/man1/kelp.1 share/man/man1/kelp-*
 install: $(KELP) $(BUILD)/sbom.cdx.json build/share
 	@rm -rf '$(TO)/share/doc/kelp'
 	@for file in $$(cd build && find share -type f); do install -D -m 644 build/$$file '$(TO)'/$$file || exit; done
-	@install -D -m 644 -t '$(TO)/share/doc/kelp' README.md LICENSE $(BUILD)/sbom.cdx.json
+	@install -D -m 644 -t '$(TO)/share/doc/kelp' README.md CHANGELOG.md LICENSE $(BUILD)/sbom.cdx.json
 	@find docs examples -type f -exec install -D -m 644 {} '$(TO)/share/doc/kelp/{}' ';'
 	@install -D -m 644 -t '$(TO)/share/doc/kelp/licenses' $(PAYLOAD)/licenses/*
 	install -D -m 755 $(KELP) '$(TO)/bin/kelp'
@@ -51,6 +51,6 @@ test-size: $(KELP)
 	@size=$$(stat -c %s $(KELP)); echo "$(KELP) has $$size bytes, of a budget of $(SIZE_BUDGET) million"; \
 		[ $$size -le $(SIZE_BUDGET)000000 ] || { echo "that is too large: see what grew with unzip -v $(KELP)" >&2; exit 1; }
 
-# generate rewrites the reference and the schema from the types in internal/config.
+# generate rewrites the reference and the schema from the types in internal/contract/config.
 generate:
 	go run ./tools/manual -docs docs

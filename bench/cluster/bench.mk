@@ -15,4 +15,4 @@ bench: bin/kelp bench-stock
 
 # Puts the last run into docs: its samples, its table and the README's chart.
 bench-docs:
-	go run ./bench/cluster -publish '$(or $(FROM),build/bench.json)'
+	go run ./bench/cluster publish '$(or $(FROM),build/bench.json)'

@@ -12,6 +12,7 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"kelp/bench/gauge"
+	"kelp/bench/harness"
 	"kelp/bench/kube"
 	"kelp/bench/peers"
 	"kelp/test/images"
@@ -27,7 +28,7 @@ const (
 // lab is a registry, and for each round a user who has both stacks.
 type lab struct {
 	options
-	network  *testhost.Network
+	harness.Env
 	registry *registry.Registry
 	peerBin  string
 	rounds   [][]*site
@@ -44,7 +45,7 @@ type site struct {
 }
 
 func (l *lab) build(ctx context.Context) (err error) {
-	if l.registry, err = registry.Start(ctx, l.network); err != nil {
+	if l.registry, err = registry.Start(ctx, l.Network); err != nil {
 		return err
 	}
 	program, err := images.Copy(filepath.Join(l.payload, "bin/pause"), "/pause", 0o755)
@@ -52,7 +53,7 @@ func (l *lab) build(ctx context.Context) (err error) {
 		return err
 	}
 	pause := images.Image{Name: "pause:1", Config: oci.ImageConfig{Entrypoint: []string{"/pause"}}, Layers: []images.Layer{{Files: []images.File{program}}}}
-	if l.peerBin, err = peers.Share(ctx, l.peers, l.network); err != nil {
+	if l.peerBin, err = peers.Share(ctx, l.peers, l.Network); err != nil {
 		return err
 	}
 	if err := errors.Join(l.registry.Push(ctx, pause), l.registry.Push(ctx, images.Toolbox)); err != nil {
@@ -74,7 +75,7 @@ func (l *lab) addRound(ctx context.Context, round int) error {
 		if !l.stacks.MatchString(name) {
 			continue
 		}
-		host, err := l.network.AddHost(fmt.Sprint(name, round))
+		host, err := l.Network.AddHost(fmt.Sprint(name, round))
 		if err != nil {
 			return err
 		}
@@ -114,13 +115,46 @@ func inTurn(sites []*site, round int, f func(*site) error) error {
 
 // usage is that of all of a site's processes, pods included.
 type usage struct {
-	pssMB, anonymousMB float64
+	// anonymousMB is what the kernel cannot take back without swap. pssMB adds the
+	// mapped pages of files, which are mostly the programs' code.
+	anonymousMB, pssMB float64
 	cpu                time.Duration
 }
 
 func (s *site) usage() (usage, error) {
 	all, err := gauge.Of(s.user)
-	return usage{all.Megabytes("Pss"), all.Megabytes("Pss_Anon"), all.CPUTime()}, err
+	return usage{all.Megabytes("Pss_Anon"), all.Megabytes("Pss"), all.CPUTime()}, err
+}
+
+// steadyMemory is the site's anonymous memory in megabytes, once that has settled.
+func (l *lab) steadyMemory(ctx context.Context, s *site) (float64, error) {
+	return settle(ctx, l.steady, func() (float64, error) {
+		all, err := gauge.Of(s.user)
+		return all.Megabytes("Pss_Anon"), err
+	})
+}
+
+// onNewClusters calls work while each site runs a new cluster. The clusters start
+// together, so that they are of one age. Each has run two pods, which shows that
+// all its parts work, and is empty again.
+func (l *lab) onNewClusters(ctx context.Context, sites []*site, name string, work func() error) error {
+	if err := together(sites, func(s *site) error {
+		if _, err := l.fetchPage(ctx, s, name); err != nil {
+			return err
+		}
+		return s.clearPage(ctx)
+	}); err != nil {
+		return err
+	}
+	if err := work(); err != nil {
+		return err
+	}
+	return together(sites, func(s *site) error { return s.stack.down(ctx) })
+}
+
+// together calls f for all sites at once.
+func together(sites []*site, f func(*site) error) error {
+	return concurrently(len(sites), func(i int) error { return inTurn(sites[i:i+1], 0, f) })
 }
 
 func retry(ctx context.Context, try func() error) error {
@@ -131,17 +165,8 @@ func retry(ctx context.Context, try func() error) error {
 		if err == nil {
 			return nil
 		}
-		if ended := sleep(ctx, 50*time.Millisecond); ended != nil {
+		if ended := harness.Sleep(ctx, 50*time.Millisecond); ended != nil {
 			return errors.Join(ended, err)
 		}
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	case <-time.After(d):
-		return nil
 	}
 }

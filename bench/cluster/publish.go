@@ -51,7 +51,7 @@ func publish(path, docs string) error {
 
 // chart is an SVG with a pair of bars for each labelled figure, each pair to its own scale.
 func (r *report) chart() (string, error) {
-	const width, left, longest, top, pitch, thickness = 720, 180, 440, 52, 44, 15
+	const width, left, longest, top, pitch, thickness = 720, 200, 440, 52, 44, 15
 	colours := map[string]string{kelpName: "#1a7f5a", stockName: "#9aa4ae"}
 	var bars strings.Builder
 	y := top
@@ -78,9 +78,9 @@ func (r *report) chart() (string, error) {
 	return fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" width="%[1]d" height="%[2]d" viewBox="0 0 %[1]d %[2]d" font-family="sans-serif" font-size="14" fill="#1f2328">
 <title>kelp against the stock stack; shorter is better</title>
 <rect width="%[1]d" height="%[2]d" rx="6" fill="#fff"/>
-<rect x="180" y="17" width="14" height="14" fill="%[3]s"/><text x="200" y="29">kelp</text>
-<rect x="250" y="17" width="14" height="14" fill="%[4]s"/><text x="270" y="29">the same versions, stock, under RootlessKit</text>
-%[5]s<text x="180" y="%[6]d" font-size="12" fill="#59636e">Medians on %[7]d cores. Shorter is better.</text>
+<rect x="200" y="17" width="14" height="14" fill="%[3]s"/><text x="220" y="29">kelp</text>
+<rect x="270" y="17" width="14" height="14" fill="%[4]s"/><text x="290" y="29">the same versions, stock, under RootlessKit</text>
+%[5]s<text x="200" y="%[6]d" font-size="12" fill="#59636e">Medians on %[7]d cores. Shorter is better.</text>
 </svg>
 `, width, y+22, colours[kelpName], colours[stockName], &bars, y+8, r.Cores), nil
 }

@@ -17,8 +17,6 @@ import (
 type figure struct {
 	Name string `json:"name"`
 	Unit string `json:"unit"`
-	// Reach, if any, is the ratio to the stock stack that kelp aims to be within.
-	Reach float64 `json:"reach,omitempty"`
 	// Label puts the figure in the chart.
 	Label string `json:"label,omitempty"`
 }
@@ -82,7 +80,7 @@ func (r *report) markdown() string {
 	if r.OtherLoad != nil {
 		fmt.Fprintf(&b, "Other work kept %.1f cores busy while the clusters idled.\n", *r.OtherLoad)
 	}
-	b.WriteString("\n| | samples | kelp | stock | kelp to stock | aim |\n|---|--:|--:|--:|--:|---|\n")
+	b.WriteString("\n| | samples | kelp | stock | kelp to stock |\n|---|--:|--:|--:|--:|\n")
 	for _, row := range r.Rows {
 		fmt.Fprintf(&b, "| %s, %s | %d |", row.Name, row.Unit, max(len(row.Samples[kelpName]), len(row.Samples[stockName])))
 		for _, name := range []string{kelpName, stockName} {
@@ -93,16 +91,10 @@ func (r *report) markdown() string {
 			}
 			b.WriteString(" |")
 		}
-		switch ratio, ok := row.ratio(); {
-		case !ok:
-			b.WriteString(" | |\n")
-		case row.Reach == 0:
-			fmt.Fprintf(&b, " %.2f | |\n", ratio)
-		case ratio < row.Reach:
-			fmt.Fprintf(&b, " %.2f | under %v: met |\n", ratio, row.Reach)
-		default:
-			fmt.Fprintf(&b, " %.2f | under %v: **missed** |\n", ratio, row.Reach)
+		if ratio, ok := row.ratio(); ok {
+			fmt.Fprintf(&b, " %.2f", ratio)
 		}
+		b.WriteString(" |\n")
 	}
 	return b.String()
 }

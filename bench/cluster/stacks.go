@@ -27,6 +27,8 @@ type stack interface {
 	up(ctx context.Context, cluster string) (*typedcorev1.CoreV1Client, error)
 	// down stops the cluster that runs.
 	down(ctx context.Context) error
+	// folder is where the named cluster keeps its state.
+	folder(cluster string) string
 }
 
 type kelpStack struct {
@@ -36,7 +38,7 @@ type kelpStack struct {
 
 func (l *lab) installKelp(user *testhost.User) (stack, error) {
 	config := fmt.Sprintf("apiVersion: kelp/v1\nimages: {registries: {%q: {plainHTTP: true}}}\n", l.registry.Plain)
-	return &kelpStack{user: user}, errors.Join(user.Install(l.kelp, "kelp"), user.WriteFile("kelp.yaml", config, 0o644))
+	return &kelpStack{user: user}, errors.Join(user.Install(l.Kelp, "kelp"), user.WriteFile("kelp.yaml", config, 0o644))
 }
 
 func (k *kelpStack) up(ctx context.Context, cluster string) (*typedcorev1.CoreV1Client, error) {
@@ -51,6 +53,10 @@ func (k *kelpStack) up(ctx context.Context, cluster string) (*typedcorev1.CoreV1
 func (k *kelpStack) down(ctx context.Context) error {
 	_, err := k.user.Run(ctx, "kelp", "down", "--name", k.running)
 	return err
+}
+
+func (k *kelpStack) folder(cluster string) string {
+	return k.user.Path(".local/share/kelp/clusters/" + cluster)
 }
 
 //go:embed stock.sh
@@ -105,7 +111,7 @@ func (s *stockStack) up(ctx context.Context, cluster string) (*typedcorev1.CoreV
 	// It outlives this call, and ends with its host at the latest.
 	cmd := s.user.Command(context.WithoutCancel(ctx), "rootlesskit", "--net=slirp4netns", "--slirp4netns-binary="+s.slirp,
 		"--port-driver=builtin", "--source-ip-transparent=false", "--publish=127.0.0.1:6443:6443/tcp",
-		"--copy-up=/etc", "--copy-up=/run", "--pidns", "--cgroupns", "./stock.sh", s.user.Path("stock/"+cluster), s.registry)
+		"--copy-up=/etc", "--copy-up=/run", "--pidns", "--cgroupns", "./stock.sh", s.folder(cluster), s.registry)
 	var log bytes.Buffer
 	cmd.Stderr = &log
 	if s.input, err = cmd.StdinPipe(); err == nil {
@@ -127,6 +133,8 @@ func (s *stockStack) up(ctx context.Context, cluster string) (*typedcorev1.CoreV
 	_, err = io.WriteString(s.input, "ready\n")
 	return api, err
 }
+
+func (s *stockStack) folder(cluster string) string { return s.user.Path("stock/" + cluster) }
 
 func (s *stockStack) down(context.Context) error {
 	return errors.Join(s.input.Close(), s.running.Wait())

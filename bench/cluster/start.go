@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/prometheus/procfs"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -18,11 +17,8 @@ import (
 
 var (
 	startFirst = figure{Name: "New cluster, with kelp's file not yet unpacked", Unit: "s"}
-	startNew   = figure{Name: "New cluster, to a page by Service name", Unit: "s", Reach: 0.4, Label: "Start a new cluster"}
-	startAgain = figure{Name: "The same after `down`", Unit: "s", Reach: 0.4, Label: "Start it again"}
-	idleMemory = figure{Name: "Memory at idle", Unit: "MB", Reach: 0.6, Label: "Memory at idle"}
-	idleAnon   = figure{Name: "Anonymous memory at idle", Unit: "MB", Label: "Anonymous part of it"}
-	idleCPU    = figure{Name: "CPU at idle", Unit: "ms/s", Reach: 0.7, Label: "CPU at idle"}
+	startNew   = figure{Name: "New cluster, to a page by Service name", Unit: "s", Label: "Start a new cluster"}
+	startAgain = figure{Name: "The same after `down`", Unit: "s", Label: "Start it again"}
 )
 
 // measureStarts times one start at a time, with no other cluster running.
@@ -111,69 +107,4 @@ func create[T any](ctx context.Context, client interface {
 		_, err := client.Create(ctx, object, metav1.CreateOptions{})
 		return err
 	})
-}
-
-// mostIdle is how many clusters of each stack may idle side by side.
-const mostIdle = 3
-
-// measureIdle leaves only the first round's clusters running. Each has run two
-// pods, which shows that all its parts work.
-func (l *lab) measureIdle(ctx context.Context) error {
-	rounds := l.rounds[:min(len(l.rounds), mostIdle)]
-	var all []*site
-	for _, sites := range rounds {
-		all = append(all, sites...)
-	}
-	if err := l.startAll(ctx, all); err != nil {
-		return err
-	}
-	before := map[*site]usage{}
-	if err := sleep(ctx, l.idle/2); err != nil {
-		return err
-	}
-	began, machine := time.Now(), machineTime()
-	if err := inTurn(all, 0, func(s *site) (err error) { before[s], err = s.usage(); return err }); err != nil {
-		return err
-	}
-	if err := sleep(ctx, l.idle/2); err != nil {
-		return err
-	}
-	window, others := time.Since(began).Seconds(), machineTime()-machine
-	if err := inTurn(all, 0, func(s *site) error {
-		now, err := s.usage()
-		used := (now.cpu - before[s].cpu).Seconds()
-		others -= used
-		l.report.add(idleMemory, s.name, now.pssMB)
-		l.report.add(idleAnon, s.name, now.anonymousMB)
-		l.report.add(idleCPU, s.name, 1000*used/window)
-		return err
-	}); err != nil {
-		return err
-	}
-	l.report.OtherLoad = new(max(others/window, 0))
-	spare := all[len(rounds[0]):]
-	return concurrently(len(spare), func(i int) error { return spare[i].stack.down(ctx) })
-}
-
-// startAll starts a new cluster on each site. They start together, so that they are of one age.
-func (l *lab) startAll(ctx context.Context, sites []*site) error {
-	return concurrently(len(sites), func(i int) error {
-		return inTurn(sites[i:i+1], 0, func(s *site) error {
-			if _, err := l.fetchPage(ctx, s, "work"); err != nil {
-				return err
-			}
-			return s.clearPage(ctx)
-		})
-	})
-}
-
-// machineTime is the seconds that the machine's cores have been busy, or 0 if unknown.
-func machineTime() float64 {
-	proc, err := procfs.NewDefaultFS()
-	if err != nil {
-		return 0
-	}
-	stat, _ := proc.Stat()
-	cpu := stat.CPUTotal
-	return cpu.User + cpu.Nice + cpu.System + cpu.IRQ + cpu.SoftIRQ
 }

@@ -72,10 +72,11 @@ start containerd --config $etc/containerd.toml
 start kube-apiserver --etcd-servers http://127.0.0.1:2379 --service-cluster-ip-range 10.96.0.0/16 \
 	--authorization-mode Node,RBAC --token-auth-file tokens.csv --tls-cert-file tls.crt --tls-private-key-file tls.key \
 	--service-account-issuer https://kubernetes.default.svc --service-account-key-file tokens.key --service-account-signing-key-file tokens.key
-# Started sooner, the rest would fall into back-offs.
+# Started sooner, the rest would fall into back-offs. Leader election is off, as
+# in kelp: with it, a second start would mostly wait for the old lease to end.
 if read -r _; then
-	start kube-controller-manager --kubeconfig kubeconfig --service-account-private-key-file tokens.key
-	start kube-scheduler --kubeconfig kubeconfig
+	start kube-controller-manager --kubeconfig kubeconfig --leader-elect=false --service-account-private-key-file tokens.key
+	start kube-scheduler --kubeconfig kubeconfig --leader-elect=false
 	start kubelet --kubeconfig kubeconfig --config $etc/kubelet.yaml
 	start kube-proxy --kubeconfig kubeconfig --proxy-mode nftables --conntrack-max-per-core 0 \
 		--conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0

@@ -11,8 +11,8 @@ import (
 	"strconv"
 	"strings"
 
-	"kelp/internal/net/agent"
-	"kelp/internal/net/mesh"
+	"kelp/internal/host/net/agent"
+	"kelp/internal/host/net/mesh"
 	"kelp/test/testhost"
 )
 
@@ -40,7 +40,7 @@ var (
 
 var contenders = []contender{
 	{name: "host", port: 5010, routes: anyRoute, start: startBare},
-	{name: "kelp", port: 5011, helpers: []string{agent.Word, mesh.Word}, routes: anyRoute, start: startKelp},
+	{name: "kelp", port: 5011, helpers: []string{agent.Entry, mesh.Entry}, routes: anyRoute, start: startKelp},
 	{name: "pasta", port: 5012, helpers: []string{"-t 5012"}, peer: true, routes: edge, start: alone(startPasta("pasta"))},
 	{name: "pasta-stable", port: 5015, helpers: []string{"-t 5015"}, peer: true, routes: edge, start: alone(startPasta("pasta-stable"))},
 	{name: "slirp4netns", port: 5013, helpers: []string{"slirp-5013"}, peer: true, routes: edge, start: alone(startSlirp)},

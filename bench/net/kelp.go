@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"kelp/bench/gauge"
-	"kelp/internal/net/agent"
+	"kelp/internal/host/net/agent"
 	"kelp/test/images"
 	"kelp/test/testhost"
 )
@@ -42,7 +42,7 @@ func startKelp(ctx context.Context, l *lab, c *contender) (err error) {
 		return err
 	}
 	pods := fmt.Sprintf(podManifest, "kelp", image, c.port) + fmt.Sprintf(podManifest, "far", image, c.port)
-	err = errors.Join(l.near.Install(l.kelp, "kelp"), l.far.Install(l.kelp, "kelp"), l.near.CopyFile(archive, "image.tar"), l.near.WriteFile("pods.yaml", pods, 0o644))
+	err = errors.Join(l.near.Install(l.Kelp, "kelp"), l.far.Install(l.Kelp, "kelp"), l.near.CopyFile(archive, "image.tar"), l.near.WriteFile("pods.yaml", pods, 0o644))
 	kelp := func(user *testhost.User, args ...string) (out string) {
 		if err == nil {
 			out, err = user.Run(ctx, "kelp", args...)
@@ -132,7 +132,7 @@ func (l *lab) measureMemory(ctx context.Context, c contender) error {
 	if err != nil {
 		return fmt.Errorf("hold connections: %w", err)
 	}
-	agents, err := gauge.Of(l.near, agent.Word)
+	agents, err := gauge.Of(l.near, agent.Entry)
 	if err != nil || len(agents) != 1 {
 		return fmt.Errorf("found %d agents (%v)", len(agents), err)
 	}

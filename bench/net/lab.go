@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"kelp/bench/gauge"
+	"kelp/bench/harness"
 	"kelp/bench/peers"
 	"kelp/test/testhost"
 )
@@ -37,26 +38,15 @@ const (
 // lab is two hosts: near, with every contender, and far.
 type lab struct {
 	options
-	network         *testhost.Network
+	harness.Env
 	near, far       *testhost.User
 	worker, peerBin string
 	running         []contender
 }
 
-func newLab(ctx context.Context, o options) (_ *lab, err error) {
-	l := &lab{options: o}
-	if l.network, err = testhost.NewNetwork(testhost.Options{}); err != nil {
-		return nil, err
-	}
-	if err := l.build(ctx); err != nil {
-		return nil, errors.Join(err, l.network.Close())
-	}
-	return l, nil
-}
-
 func (l *lab) build(ctx context.Context) (err error) {
 	for name, user := range map[string]**testhost.User{"near": &l.near, "far": &l.far} {
-		host, err := l.network.AddHost(name)
+		host, err := l.Network.AddHost(name)
 		if err != nil {
 			return err
 		}
@@ -68,10 +58,10 @@ func (l *lab) build(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if l.worker, err = l.network.Install("/proc/self/exe", "netbench"); err != nil {
+	if l.worker, err = l.Network.Install("/proc/self/exe", "netbench"); err != nil {
 		return err
 	}
-	if l.peerBin, err = peers.Share(ctx, l.peers, l.network); err != nil {
+	if l.peerBin, err = peers.Share(ctx, l.peers, l.Network); err != nil {
 		return err
 	}
 	return errors.Join(l.near.Host.OfferTun(ctx), l.far.Host.OfferTun(ctx))

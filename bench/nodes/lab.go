@@ -7,30 +7,23 @@ import (
 	"time"
 
 	"kelp/bench/gauge"
+	"kelp/bench/harness"
 	"kelp/test/testhost"
 )
 
 // lab is a cluster with a host and a user for each node. The first runs the
 // control plane.
 type lab struct {
-	kelp    string
-	network *testhost.Network
-	users   []*testhost.User
-	token   string
+	harness.Env
+	users []*testhost.User
+	token string
 }
 
 // addUser makes a host on which kelp has unpacked its programs, as it does once
 // for each version.
 func (l *lab) addUser(ctx context.Context) (*testhost.User, error) {
-	host, err := l.network.AddHost(fmt.Sprint("node", len(l.users)+1))
+	user, err := l.AddUser(fmt.Sprint("node", len(l.users)+1), testhost.UserOptions{})
 	if err != nil {
-		return nil, err
-	}
-	user, err := host.AddUser("ann", testhost.UserOptions{})
-	if err != nil {
-		return nil, err
-	}
-	if err := user.Install(l.kelp, "kelp"); err != nil {
 		return nil, err
 	}
 	l.users = append(l.users, user)
@@ -63,8 +56,8 @@ func (l *lab) join(ctx context.Context) (time.Duration, error) {
 
 // usage is what all of one node's processes take.
 type usage struct {
-	// memory is in megabytes, and anonymous is the part that is no file's.
-	memory, anonymous float64
+	// memory is anonymous memory, in megabytes.
+	memory float64
 	// cpu is in percent of one core.
 	cpu float64
 }
@@ -72,7 +65,7 @@ type usage struct {
 // idle lets the cluster rest. It counts CPU time over the second half of the
 // rest, and memory at its end.
 func (l *lab) idle(ctx context.Context, rest time.Duration) ([]usage, error) {
-	if err := sleep(ctx, rest/2); err != nil {
+	if err := harness.Sleep(ctx, rest/2); err != nil {
 		return nil, err
 	}
 	processes, before := make([]gauge.Processes, len(l.users)), make([]time.Duration, len(l.users))
@@ -84,24 +77,15 @@ func (l *lab) idle(ctx context.Context, rest time.Duration) ([]usage, error) {
 		before[i] = processes[i].CPUTime()
 	}
 	began := time.Now()
-	if err := sleep(ctx, rest/2); err != nil {
+	if err := harness.Sleep(ctx, rest/2); err != nil {
 		return nil, err
 	}
 	nodes := make([]usage, len(l.users))
 	for i, p := range processes {
 		cpu := 100 * (p.CPUTime() - before[i]).Seconds() / time.Since(began).Seconds()
-		nodes[i] = usage{p.Megabytes("Pss"), p.Megabytes("Pss_Anon"), cpu}
+		nodes[i] = usage{p.Megabytes("Pss_Anon"), cpu}
 	}
 	return nodes, nil
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
 }
 
 // checkHealth keeps a node that has failed from passing for a small one.

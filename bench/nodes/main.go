@@ -1,6 +1,5 @@
 // Command nodes grows a cluster one host at a time, and measures how the time to
-// join and each node's memory grow with it. It needs root to make test hosts;
-// kelp runs there as ordinary users. docs/benchmarks.md has the method.
+// join and each node's memory grow with it. docs/benchmarks.md has the method.
 package main
 
 import (
@@ -9,35 +8,24 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"os/signal"
 	"time"
 
-	"kelp/test/testhost"
+	"kelp/bench/harness"
 )
 
-func main() {
-	if err := run(); err != nil {
-		fmt.Fprintln(os.Stderr, "bench:", err)
-		os.Exit(1)
-	}
-}
+var (
+	nodes = flag.Int("nodes", 13, "how many nodes the cluster grows to")
+	step  = flag.Int("step", 4, "joins for each row")
+	rest  = flag.Duration("rest", 20*time.Second, "how long the cluster idles before each row's memory is read")
+)
 
-func run() (err error) {
-	kelp := flag.String("kelp", "bin/kelp", "the kelp `program`")
-	nodes := flag.Int("nodes", 13, "how many nodes the cluster grows to")
-	step := flag.Int("step", 4, "joins for each row")
-	rest := flag.Duration("rest", 20*time.Second, "how long the cluster idles before each row's memory is read")
-	flag.Parse()
-	if *nodes < 2 || *step < 1 || *rest <= 0 || flag.NArg() > 0 {
-		return errors.New("give at least 2 -nodes, a positive -step and -rest, and no arguments")
+func main() { harness.Main(run) }
+
+func run(ctx context.Context, env harness.Env) (err error) {
+	if *nodes < 2 {
+		return errors.New("-nodes must be at least 2")
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	defer stop()
-	l := &lab{kelp: *kelp}
-	if l.network, err = testhost.NewNetwork(testhost.Options{}); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, l.network.Close()) }()
+	l := &lab{Env: env}
 	if err := l.up(ctx); err != nil {
 		return err
 	}

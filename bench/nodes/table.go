@@ -21,22 +21,19 @@ func (r row) workers(figure func(usage) float64) (samples []float64) {
 	return samples
 }
 
-func memory(u usage) float64    { return u.memory }
-func anonymous(u usage) float64 { return u.anonymous }
-func cpu(u usage) float64       { return u.cpu }
+func memory(u usage) float64 { return u.memory }
+func cpu(u usage) float64    { return u.cpu }
 
-// markdown compares each row with the first.
+// markdown compares each row's joins with the first row's.
 func markdown(rows []row) string {
 	var b strings.Builder
-	b.WriteString("| Nodes | Join, s | to first row | Worker, MB | to first row | anonymous, MB | idle CPU, % | First node, MB | anonymous, MB | idle CPU, % |\n")
-	b.WriteString("|" + strings.Repeat("--:|", 10) + "\n")
+	b.WriteString("| Nodes | Join, s | to first row | Worker, MB | idle CPU, % | First node, MB | idle CPU, % |\n")
+	b.WriteString("|" + strings.Repeat("--:|", 7) + "\n")
 	for _, r := range rows {
 		first := r.nodes[0]
-		fmt.Fprintf(&b, "| %d | %s | %.2f | %s | %.2f | %.0f | %.1f | %.0f | %.0f | %.1f |\n", len(r.nodes),
+		fmt.Fprintf(&b, "| %d | %s | %.2f | %.0f | %.1f | %.0f | %.1f |\n", len(r.nodes),
 			gauge.Spread(r.joins), gauge.Median(r.joins)/gauge.Median(rows[0].joins),
-			gauge.Spread(r.workers(memory)), gauge.Median(r.workers(memory))/gauge.Median(rows[0].workers(memory)),
-			gauge.Median(r.workers(anonymous)), gauge.Median(r.workers(cpu)),
-			first.memory, first.anonymous, first.cpu)
+			gauge.Median(r.workers(memory)), gauge.Median(r.workers(cpu)), first.memory, first.cpu)
 	}
 	return b.String()
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"strings"
@@ -12,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
+	"kelp/bench/harness"
 	"kelp/bench/kube"
 	"kelp/test/images"
 	"kelp/test/registry"
@@ -35,24 +35,15 @@ func largeImage() images.Image {
 
 // lab is a user with a cluster, and a second host with the registry and the bell.
 type lab struct {
-	network  *testhost.Network
 	registry *registry.Registry
 	user     *testhost.User
 	bell     *net.TCPListener
 	pods     typedcorev1.PodInterface
 }
 
-func newLab(ctx context.Context, kelp string) (_ *lab, err error) {
+func newLab(ctx context.Context, env harness.Env) (_ *lab, err error) {
 	l := &lab{}
-	if l.network, err = testhost.NewNetwork(testhost.Options{}); err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, l.network.Close())
-		}
-	}()
-	if l.registry, err = registry.Start(ctx, l.network); err != nil {
+	if l.registry, err = registry.Start(ctx, env.Network); err != nil {
 		return nil, err
 	}
 	for _, image := range imageSet {
@@ -65,14 +56,8 @@ func newLab(ctx context.Context, kelp string) (_ *lab, err error) {
 		return nil, err
 	}
 	l.bell = bell.(*net.TCPListener)
-	host, err := l.network.AddHost("laptop")
-	if err != nil {
-		return nil, err
-	}
-	if l.user, err = host.AddUser("ann", testhost.UserOptions{SubIDs: 64 * 65536}); err != nil {
-		return nil, err
-	}
-	return l, l.user.Install(kelp, "kelp")
+	l.user, err = env.AddUser("laptop", testhost.UserOptions{SubIDs: 64 * 65536})
+	return l, err
 }
 
 // up starts the cluster, or starts it again.

@@ -1,6 +1,5 @@
 // Command pods measures how long a pod takes to start with runc, with runc and a
-// user namespace, and with gVisor, in one run. It needs root to make a test
-// host; kelp runs there as an ordinary user. docs/benchmarks.md has the method.
+// user namespace, and with gVisor, in one run. docs/benchmarks.md has the method.
 package main
 
 import (
@@ -8,10 +7,9 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"os"
-	"os/signal"
 	"slices"
 
+	"kelp/bench/harness"
 	"kelp/bench/kube"
 )
 
@@ -31,27 +29,15 @@ var (
 // firstStarts is how often a new copy of each image is timed. Each takes its size of disk.
 const firstStarts = 3
 
-func main() {
-	if err := run(); err != nil {
-		fmt.Fprintln(os.Stderr, "bench:", err)
-		os.Exit(1)
-	}
-}
+var rounds = flag.Int("rounds", 9, "pod starts for each figure")
 
-func run() (err error) {
-	kelp := flag.String("kelp", "bin/kelp", "the kelp `program`")
-	rounds := flag.Int("rounds", 9, "pod starts for each figure")
-	flag.Parse()
-	if *rounds < 1 || flag.NArg() > 0 {
-		return errors.New("give a positive -rounds, and no arguments")
-	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
-	defer stop()
-	l, err := newLab(ctx, *kelp)
+func main() { harness.Main(run) }
+
+func run(ctx context.Context, env harness.Env) error {
+	l, err := newLab(ctx, env)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, l.network.Close()) }()
 	fmt.Printf("Milliseconds from the API request to the program's first connection: medians of %d, with the least and the most.\n", *rounds)
 
 	if err := l.up(ctx, false); err != nil {

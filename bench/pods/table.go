@@ -13,16 +13,17 @@ import (
 type table []row
 
 type row struct {
-	name    string
-	byImage map[string][]time.Duration
+	name string
+	// byImage has the samples, in milliseconds.
+	byImage map[string][]float64
 }
 
 func (t *table) add(order []kind, name, image string, took time.Duration) {
 	for _, k := range order[len(*t):] {
-		*t = append(*t, row{k.name, map[string][]time.Duration{}})
+		*t = append(*t, row{k.name, map[string][]float64{}})
 	}
 	r := (*t)[slices.IndexFunc(*t, func(r row) bool { return r.name == name })]
-	r.byImage[image] = append(r.byImage[image], took)
+	r.byImage[image] = append(r.byImage[image], 1000*took.Seconds())
 }
 
 func (t table) markdown(title string) string {
@@ -32,8 +33,7 @@ func (t table) markdown(title string) string {
 		fmt.Fprintf(&b, "| %s |", r.name)
 		for _, image := range imageSet {
 			all := r.byImage[image.Name]
-			fmt.Fprintf(&b, " %d (%d–%d) | %.2f |", gauge.Median(all).Milliseconds(), slices.Min(all).Milliseconds(), slices.Max(all).Milliseconds(),
-				gauge.Median(all).Seconds()/gauge.Median(t[0].byImage[image.Name]).Seconds())
+			fmt.Fprintf(&b, " %s | %.2f |", gauge.Spread(all), gauge.Median(all)/gauge.Median(t[0].byImage[image.Name]))
 		}
 		b.WriteString("\n")
 	}

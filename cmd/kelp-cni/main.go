@@ -1,6 +1,6 @@
 // kelp-cni is the CNI plugin that connects a pod to its node.
 package main
 
-import "kelp/internal/net/cni"
+import "kelp/internal/node/net/cni"
 
 func main() { cni.Main() }

@@ -4,8 +4,8 @@ package main
 import (
 	"os"
 
-	"kelp/internal/sandbox/boot"
-	"kelp/internal/supervise"
+	"kelp/internal/node/boot"
+	"kelp/internal/sys/supervise"
 )
 
 func main() {

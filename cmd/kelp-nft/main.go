@@ -11,7 +11,7 @@ import (
 	"slices"
 	"syscall"
 
-	"kelp/internal/net/nft"
+	"kelp/internal/node/net/nft"
 )
 
 func main() {

@@ -8,13 +8,13 @@ import (
 	"fmt"
 	"os"
 
-	"kelp/internal/runtime/gvisor"
-	"kelp/internal/runtime/shim"
+	"kelp/internal/node/runtime/gvisor"
+	"kelp/internal/node/runtime/shim"
 )
 
 func main() {
 	ctx := context.Background()
-	if len(os.Args) < 2 || os.Args[1] != gvisor.Word {
+	if len(os.Args) < 2 || os.Args[1] != gvisor.Command {
 		shim.Main(ctx)
 	} else if err := gvisor.Main(ctx, os.Args[2:], os.Stdout); err != nil {
 		fmt.Fprintln(os.Stderr, err)

@@ -3,7 +3,7 @@
 #SBATCH --ntasks-per-node=1
 #
 # Makes a Kubernetes cluster of this Slurm job's nodes, runs a Job with a pod on
-# each, prints the pods' output, and removes the cluster.
+# each, prints the pods' output as it comes, and removes the cluster.
 #
 #   sbatch --nodes 4 kelp.sbatch JOB.yaml [IMAGE.tar...]
 set -euo pipefail
@@ -35,10 +35,23 @@ close_node() {
 	[[ -n $state ]] && rm -rf "$state"
 }
 
+# node_config is KELP_CONFIG over one default: a log is not rotated, which could
+# take its start away before follow_logs has read it.
+node_config() {
+	local patch=(--patch '{}')
+	[[ -n ${KELP_CONFIG-} ]] && patch=(--patch-file "$KELP_CONFIG")
+	kelp kubectl patch --local --filename - --type merge "${patch[@]}" --output yaml <<-END | grep -v '^kind:'
+		{"apiVersion": "kelp/v1", "kind": "Config", "kubelet": {"config": {"containerLogMaxSize": "1Ti"}}}
+	END
+}
+
 # start_node runs kelp up or kelp join, and returns when the node is ready. In
 # the foreground, the node cannot outlive a job that is killed.
 start_node() {
-	kelp "$@" --name "$KELP_CLUSTER" ${KELP_CONFIG:+--config "$KELP_CONFIG"} --foreground >&2 &
+	local config
+	config=$(node_config) || return
+	# Relative paths in the config start at its folder.
+	env --chdir "$(dirname "${KELP_CONFIG:-.}")" kelp "$@" --name "$KELP_CLUSTER" --config - --foreground <<<"$config" >&2 &
 	until [[ $(kelp status 2>/dev/null) =~ State:\ +running ]]; do
 		kill -0 $! 2>/dev/null || return
 		sleep 1
@@ -72,7 +85,7 @@ join_workers() {
 	token=$(kelp token create)
 	coproc srun --nodes "$count" --ntasks "$count" --exclude "$SLURMD_NODENAME" --whole --cpu-bind none \
 		--input all --export ALL --kill-on-bad-exit=0 --wait 0 \
-		bash -c "$(declare -f open_node close_node start_node worker); worker"
+		bash -c "$(declare -f open_node close_node node_config start_node worker); worker"
 	srun_pid=$COPROC_PID to_workers=${COPROC[1]}
 	echo "$token" >&"$to_workers"
 	while ((count--)); do
@@ -90,6 +103,44 @@ fail() {
 await() {
 	"$@" &
 	wait $!
+}
+
+# started_containers prints POD CONTAINER ID end for the containers of the Job's pods,
+# whenever a pod changes, until the Job has ended. One that has not run has no ID.
+started_containers() {
+	local pods=(kelp kubectl get pods --selector "batch.kubernetes.io/job-name=${job#*/}" --output go-template --template '
+		{{- define "status"}}{{.name}} {{if or .state.running .state.terminated .lastState.terminated}}{{.containerID}}{{end}} end{{"\n"}}{{end}}
+		{{- define "pod"}}{{$pod := .metadata.name}}
+			{{- range .status.initContainerStatuses}}{{$pod}} {{template "status" .}}{{end}}
+			{{- range .status.containerStatuses}}{{$pod}} {{template "status" .}}{{end}}
+		{{- end}}
+		{{- if eq .kind "Pod"}}{{template "pod" .}}{{else}}{{range .items}}{{template "pod" .}}{{end}}{{end}}')
+	trap 'exit 143' TERM INT HUP PIPE
+	trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
+	while :; do
+		# A Job's first condition says how it ends. The API server ends a watch after a while.
+		kelp kubectl wait "$job" --for 'jsonpath={.status.conditions[0].type}' --timeout -1s >/dev/null &
+		"${pods[@]}" --watch &
+		wait -n || return
+		kill $(jobs -p) 2>/dev/null || true
+		wait
+		echo # The watch may have ended within a line.
+		[[ -z $(kelp kubectl get "$job" --output 'jsonpath={.status.conditions[0].type}') ]] || break
+	done
+	"${pods[@]}"
+}
+
+# follow_logs prints the output of each run of each container that its input
+# names, and returns when all have ended.
+follow_logs() {
+	local pod container id end
+	local -A seen
+	while read -r pod container id end; do
+		[[ $end == end && -z ${seen[$id]-} ]] || continue
+		seen[$id]=yes
+		kelp kubectl logs "$pod" --container "$container" --follow --prefix </dev/null &
+	done
+	wait
 }
 
 (($# > 0)) || fail "usage: sbatch --nodes N kelp.sbatch JOB.yaml [IMAGE.tar...]"
@@ -113,8 +164,7 @@ fi
 job=$(kelp kubectl patch --local --filename "$manifest" --type merge --output yaml \
 	--patch "{\"spec\": {\"completions\": $nodes, \"parallelism\": $nodes}}" | kelp kubectl create --filename - --output name)
 echo "Running $job on $nodes nodes" >&2
-# A Job's first condition says how it ends.
-await kelp kubectl wait "$job" --for 'jsonpath={.status.conditions[0].type}' --timeout -1s >/dev/null
-await kelp kubectl logs --selector "batch.kubernetes.io/job-name=${job#*/}" --all-containers --tail -1 --prefix --ignore-errors
+started_containers | follow_logs &
+wait $!
 succeeded=$(kelp kubectl get "$job" --output 'jsonpath={.status.succeeded}')
 ((succeeded == nodes)) || fail "$job succeeded on ${succeeded:-0} of $nodes nodes"

@@ -4,7 +4,7 @@
 // gVisor builds only with older versions of containerd and of the OCI types
 // than the rest of kelp, so it has a Go module of its own, which cannot import
 // kelp's. What needs kelp's code is asked of kelp-shim, in package
-// kelp/internal/runtime/gvisor.
+// kelp/internal/node/runtime/gvisor.
 package main
 
 import (
@@ -29,6 +29,6 @@ func main() {
 	}
 	shim.Run(runtimeType, func(ctx context.Context, id string, events shim.Publisher, stop func()) (shim.Shim, error) {
 		upstream, err := gvisor.New(ctx, id, publisher{events}, stop)
-		return &service{Shim: upstream, id: id, helper: runHelper, events: events, oomKills: podOOMKills}, err
+		return &service{Shim: upstream, helper: runHelper, events: events, oomKills: podOOMKills}, err
 	})
 }

@@ -12,19 +12,24 @@ import (
 	"github.com/containerd/containerd/runtime/v2/task"
 	"github.com/containerd/log"
 	"github.com/containerd/typeurl"
-	"github.com/gogo/protobuf/types"
+	"gvisor.dev/gvisor/pkg/shim/v1/proc"
 	"gvisor.dev/gvisor/pkg/shim/v1/runtimeoptions"
+	"gvisor.dev/gvisor/pkg/shim/v1/utils"
 )
 
 // service is the task service of one container.
 type service struct {
 	shim.Shim
-	id     string
 	helper func(args ...string) error
 	events shim.Publisher
 	// oomKills counts those in the pod, of which earlierKills came before this container.
 	oomKills     func() uint64
 	earlierKills atomic.Uint64
+
+	meter       atomic.Pointer[meter]
+	memoryLimit atomic.Uint64
+	// overLimit is set once this shim has killed the container for its memory.
+	overLimit atomic.Bool
 }
 
 // Create has the bundle fitted to the node before runsc reads it.
@@ -33,7 +38,7 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (create
 	root := filepath.Join(r.Bundle, "rootfs")
 	defer func() {
 		if err != nil {
-			s.release(ctx)
+			s.release(ctx, r.ID)
 			err = errors.Join(err, mount.UnmountAll(root, 0))
 		}
 	}()
@@ -43,6 +48,11 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (create
 		}
 	}
 	r.Rootfs = nil
+	// The helper drops the limits from the spec.
+	spec, err := utils.ReadSpec(r.Bundle)
+	if err != nil {
+		return nil, err
+	}
 	if err := s.helper("fit", r.ID, r.Bundle); err != nil {
 		return nil, err
 	}
@@ -52,28 +62,30 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (create
 	if err != nil {
 		return nil, err
 	}
-	return s.Shim.Create(ctx, r)
+	if created, err = s.Shim.Create(ctx, r); err != nil {
+		return nil, err
+	}
+	socket := filepath.Join(proc.RunscRoot, "k8s.io", "runsc-"+spec.Annotations["io.kubernetes.cri.sandbox-id"]+".sock")
+	s.meter.Store(&meter{container: r.ID, socket: socket, pid: int(created.Pid)})
+	if spec.Linux != nil {
+		s.limitMemory(spec.Linux.Resources)
+	}
+	return created, nil
 }
 
-// Delete frees a sandbox's IDs along with the sandbox.
+// Delete frees a sandbox's IDs and holders along with the sandbox.
 func (s *service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.DeleteResponse, error) {
 	deleted, err := s.Shim.Delete(ctx, r)
 	if err == nil && r.ExecID == "" {
-		s.release(ctx)
+		s.release(ctx, r.ID)
 	}
 	return deleted, err
 }
 
 // release may fail without harm: IDs are also free once their bundle is gone,
 // which is how those of a shim that died come back.
-func (s *service) release(ctx context.Context) {
-	if err := s.helper("release", s.id); err != nil {
+func (s *service) release(ctx context.Context, id string) {
+	if err := s.helper("release", id); err != nil {
 		log.G(ctx).WithError(err).Warn("free the sandbox's IDs")
 	}
-}
-
-// Update accepts new limits, which only the pod's cgroup enforces. Upstream's refusal would
-// make the kubelet retry a resize for ever.
-func (s *service) Update(context.Context, *task.UpdateTaskRequest) (*types.Empty, error) {
-	return &types.Empty{}, nil
 }

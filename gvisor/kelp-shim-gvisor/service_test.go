@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"os"
 	"slices"
 	"testing"
 
@@ -29,7 +30,7 @@ func (s *steps) run(args ...string) error {
 }
 
 func (s *steps) Create(context.Context, *task.CreateTaskRequest) (*task.CreateTaskResponse, error) {
-	return nil, s.run("create")
+	return &task.CreateTaskResponse{}, s.run("create")
 }
 
 func (s *steps) Delete(context.Context, *task.DeleteRequest) (*task.DeleteResponse, error) {
@@ -48,10 +49,14 @@ func TestIDsAreHeldForAsLongAsTheSandboxExists(t *testing.T) {
 		{"delete", "", []string{"fit", "create", "delete"}},
 	} {
 		record := &steps{fail: c.fail}
-		s := &service{Shim: record, id: "sandbox", helper: record.run, oomKills: podOOMKills}
-		_, err := s.Create(t.Context(), &task.CreateTaskRequest{ID: s.id, Bundle: t.TempDir()})
+		s := &service{Shim: record, helper: record.run, oomKills: podOOMKills}
+		bundle := t.TempDir()
+		if err := os.WriteFile(bundle+"/config.json", []byte("{}"), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		_, err := s.Create(t.Context(), &task.CreateTaskRequest{ID: "sandbox", Bundle: bundle})
 		if err == nil {
-			_, err = s.Delete(t.Context(), &task.DeleteRequest{ID: s.id, ExecID: c.exec})
+			_, err = s.Delete(t.Context(), &task.DeleteRequest{ID: "sandbox", ExecID: c.exec})
 		}
 		if (err != nil) != (c.fail != "") || !slices.Equal(record.seen, c.want) {
 			t.Errorf("%+v: got %v, %v", c, record.seen, err)

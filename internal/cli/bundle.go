@@ -1,21 +1,25 @@
 package cli
 
 import (
-	"bytes"
 	"context"
 	"fmt"
+	"io"
+	"strings"
 	"time"
 
-	"kelp/internal/atomicfile"
-	"kelp/internal/bundle"
-	"kelp/internal/cluster"
-	"kelp/internal/state"
+	"kelp/internal/host/bugreport"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/state"
 )
+
+func bundleName(c state.Cluster, now time.Time) string {
+	return c.Context() + now.UTC().Format("-20060102-150405") + ".tar.gz"
+}
 
 // writeBundle writes an archive for a bug report here, and prints its name.
 func (a *app) writeBundle(ctx context.Context, c state.Cluster) error {
 	done := a.progress.Step("Gathering the report")
-	var b bundle.Bundle
+	var b bugreport.Bundle
 	for _, name := range []string{"version", "doctor"} {
 		file := b.Create(name + ".txt")
 		root := (&app{Streams: Streams{Out: file, Err: file}, progress: newProgress(file)}).command()
@@ -28,13 +32,11 @@ func (a *app) writeBundle(ctx context.Context, c state.Cluster) error {
 		return err
 	}
 	now := time.Now().UTC()
-	folder := c.Context() + now.Format("-20060102-150405")
-	name := folder + ".tar.gz"
-	var archive bytes.Buffer
-	if err := b.Pack(&archive, folder, now); err != nil {
-		return err
+	name := bundleName(c, now)
+	if a.forRoot != nil {
+		name = a.forRoot.Output
 	}
-	if err := atomicfile.Write(name, archive.Bytes(), 0o600); err != nil {
+	if err := a.store(name)(func(w io.Writer) error { return b.Pack(w, strings.TrimSuffix(name, ".tar.gz"), now) }); err != nil {
 		return fmt.Errorf("write %s in the current folder: %w", name, err)
 	}
 	done()

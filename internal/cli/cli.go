@@ -14,9 +14,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/state"
-	"kelp/internal/version"
+	"kelp/internal/host/asroot"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/probe"
+	"kelp/internal/host/state"
+	"kelp/internal/sys/version"
 )
 
 // Streams are a command's standard streams.
@@ -34,6 +36,13 @@ type app struct {
 	named bool
 	// understood is set once the command line has been accepted.
 	understood bool
+	// args are the whole command line.
+	args []string
+	// starting has the flags of each command that starts a node.
+	starting map[*cobra.Command]*upFlags
+	// isRoot is set for the host's root, and forRoot in the process that runs root's command.
+	isRoot  bool
+	forRoot *asroot.Handover
 }
 
 // usageError is a fault in the command line that shows only as a command runs.
@@ -51,9 +60,21 @@ func Run(args []string, streams Streams) int {
 	if code, ok := runInternal(args, streams); ok {
 		return code
 	}
+	a := &app{Streams: streams, progress: newProgress(streams.Err), isRoot: probe.IsRealRoot()}
+	if len(args) > 0 && args[0] == asroot.Entry {
+		var err error
+		if a.forRoot, err = asroot.Receive(); err != nil {
+			return plainly(streams, err)
+		}
+		args = args[1:]
+	}
+	return a.run(args)
+}
+
+func (a *app) run(args []string) int {
 	ctx, stop := interruptible()
 	defer stop()
-	a := &app{Streams: streams, progress: newProgress(streams.Err)}
+	a.args = args
 	root := a.command()
 	root.SetArgs(args)
 	cmd, err := root.ExecuteContextC(ctx)
@@ -91,6 +112,7 @@ func interruptible() (context.Context, func()) {
 }
 
 func (a *app) command() *cobra.Command {
+	a.starting = map[*cobra.Command]*upFlags{}
 	root := &cobra.Command{
 		Use:   "kelp",
 		Short: "Rootless Kubernetes in one file",
@@ -103,16 +125,19 @@ State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/ke
 		SilenceUsage:  true,
 		PersistentPreRun: func(cmd *cobra.Command, _ []string) {
 			a.understood, a.named = true, cmd.Flags().Changed("name") || os.Getenv(cluster.NameVariable) != ""
+			if a.isRoot {
+				a.leaveRoot(cmd)
+			}
 		},
 	}
 	root.SetIn(a.In)
 	root.SetOut(a.Out)
 	root.SetErr(a.Err)
 	root.PersistentFlags().StringVar(&a.name, "name", cmp.Or(os.Getenv(cluster.NameVariable), cluster.DefaultName), "the cluster to act on; also $KELP_CLUSTER")
-	_ = root.RegisterFlagCompletionFunc("name", completeNames)
+	_ = root.RegisterFlagCompletionFunc("name", a.completeNames)
 	root.AddCommand(
 		a.up(), a.join(), a.token(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
-		a.kubectl(), a.kubeconfig(), a.shell(), a.image(), a.snapshot(), a.service(), a.version(),
+		a.kubectl(), a.kubeconfig(), a.shell(), a.image(), a.build(), a.builder(), a.snapshot(), a.service(), a.version(),
 	)
 	root.InitDefaultCompletionCmd()
 	guide(root)
@@ -126,9 +151,9 @@ State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/ke
 	return root
 }
 
-func completeNames(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
+func (a *app) completeNames(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
 	var names []string
-	if home, err := state.FindHome(os.Getenv); err == nil {
+	if home, err := a.findHome(); err == nil {
 		clusters, _ := home.Clusters()
 		for _, c := range clusters {
 			names = append(names, c.Name)
@@ -149,7 +174,7 @@ func (a *app) onCluster(run func(ctx context.Context, c state.Cluster, args []st
 }
 
 func (a *app) cluster() (state.Cluster, error) {
-	home, err := state.FindHome(os.Getenv)
+	home, err := a.findHome()
 	if err != nil {
 		return state.Cluster{}, err
 	}

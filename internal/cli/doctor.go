@@ -9,33 +9,48 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/host"
-	"kelp/internal/state"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/keeper"
+	"kelp/internal/host/probe"
+	"kelp/internal/host/state"
 )
 
 func (a *app) doctor() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
-		Short: "Try what a cluster needs of this host, and name the remedies",
+		Short: "Check that this host has what a cluster needs",
 		Args:  cobra.NoArgs,
 	}
 	format := addFormat(cmd)
 	cmd.RunE = a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
-		capabilities := host.Probe(ctx, c.Home.Temp())
+		capabilities := probe.Probe(ctx, c.Home.Temp())
+		capabilities.FinishSurvey(ctx)
 		checks, requests := cluster.Checks(c, capabilities), capabilities.Requests()
-		addBlocksInUse(ctx, c, checks)
+		// A cluster that cannot be read has no problems to show, and up says why.
+		status, _ := cluster.Inspect(ctx, c)
+		addBlocksInUse(status, checks)
+		if status.State == keeper.Stopped {
+			status.Problems = nil
+		}
+		for _, warning := range status.Warnings {
+			checks = append(checks, probe.Check{Name: "cluster", Level: probe.Warning, Detail: warning})
+		}
 		report := struct {
-			OK     bool           `json:"ok"`
-			Checks []host.Check   `json:"checks"`
-			Admin  []host.Request `json:"admin,omitempty"`
-		}{host.Refusal(checks) == nil, checks, requests}
+			OK     bool            `json:"ok"`
+			Checks []probe.Check   `json:"checks"`
+			Admin  []probe.Request `json:"admin,omitempty"`
+			// Problems are the cluster's, where OK is about the host.
+			Problems []string `json:"problems,omitempty"`
+		}{probe.Refusal(checks) == nil, checks, requests, status.Problems}
 		err := format.print(a.Out, report, func(w io.Writer) {
 			for _, c := range checks {
 				printf(w, "%s\t%s\t%s\n", c.Level, c.Name, c.Detail)
 				if c.Remedy != "" {
 					printf(w, "\t\tRemedy: %s\n", c.Remedy)
 				}
+			}
+			for _, problem := range report.Problems {
+				printf(w, "problem\tcluster\t%s\n", problem)
 			}
 			printRequests(w, requests)
 		})
@@ -48,18 +63,18 @@ func (a *app) doctor() *cobra.Command {
 }
 
 // addBlocksInUse says how the cluster, if there is one, uses its blocks of IDs.
-func addBlocksInUse(ctx context.Context, c state.Cluster, checks []host.Check) {
-	i := slices.IndexFunc(checks, func(c host.Check) bool { return c.Name == host.BlocksCheck })
+func addBlocksInUse(s cluster.Status, checks []probe.Check) {
+	i := slices.IndexFunc(checks, func(c probe.Check) bool { return c.Name == probe.BlocksCheck })
 	if i < 0 {
 		return
 	}
-	if s, err := cluster.Inspect(ctx, c); err == nil && s.IDBlocks != nil && s.IDBlocks.Used+s.IDBlocks.Free > 0 {
-		checks[i].Detail, checks[i].Remedy = fmt.Sprintf("blocks in cluster %s: %v", c.Name, s.IDBlocks), ""
+	if s.IDBlocks != nil && s.IDBlocks.Used+s.IDBlocks.Free > 0 {
+		checks[i].Detail, checks[i].Remedy = fmt.Sprintf("blocks in cluster %s: %v", s.Name, s.IDBlocks), ""
 	}
 }
 
 // printRequests prints the admin's list as a script.
-func printRequests(w io.Writer, requests []host.Request) {
+func printRequests(w io.Writer, requests []probe.Request) {
 	if len(requests) > 0 {
 		printf(w, "\nSend this to the admin, to run as root:\n")
 	}

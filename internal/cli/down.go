@@ -5,25 +5,41 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os/signal"
 	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/state"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/state"
 )
 
 func (a *app) down() *cobra.Command {
-	return &cobra.Command{
+	var now bool
+	cmd := &cobra.Command{
 		Use:   "down",
 		Short: "Stop a cluster and keep its data",
-		Args:  cobra.NoArgs,
+		Long: `Stop a cluster and keep its data. Each pod gets its preStop hooks and its grace
+period. An interrupted pod of a Job counts as failed, and the Job retries it after
+kelp up. --now, or a second Ctrl-C, kills the pods that are left.`,
+		Args: cobra.NoArgs,
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
+			cutShort, stop := a.onSecondInterrupt(ctx)
+			defer stop()
+			if now {
+				closed := make(chan struct{})
+				close(closed)
+				cutShort = closed
+			}
+			// One Ctrl-C goes on waiting. SIGTERM ends this command, and leaves the stop to the cluster.
+			ctx, cancel := signal.NotifyContext(context.WithoutCancel(ctx), syscall.SIGTERM)
+			defer cancel()
 			wasStarting, err := cluster.CancelService(ctx, c, a.progress)
 			if err != nil {
 				return err
 			}
-			wasRunning, err := cluster.Down(ctx, c, a.progress)
+			wasRunning, err := cluster.Down(ctx, c, cutShort, a.progress)
 			if err == nil && (wasRunning || wasStarting) {
 				a.progress.say(fmt.Sprintf("%s is stopped; %s brings it back.", title(c), cluster.Command(c, "up")))
 			} else if err == nil {
@@ -32,22 +48,35 @@ func (a *app) down() *cobra.Command {
 			return err
 		}),
 	}
+	cmd.Flags().BoolVar(&now, "now", false, "kill the pods at once, with no hooks and no grace period")
+	return cmd
 }
 
 func (a *app) delete() *cobra.Command {
 	var yes bool
+	var node string
 	cmd := &cobra.Command{
 		Use:   "delete",
 		Short: "Remove a cluster with its objects, images and volumes",
 		Args:  cobra.NoArgs,
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
+			if !a.named {
+				c = cluster.DefaultToDelete(c)
+			}
+			c, err := cluster.ToDelete(c, node)
+			if err != nil {
+				return err
+			}
 			existed, was := c.Exists(), title(c)
 			if existed && !yes {
 				if err := a.confirm(ctx, "Delete "+subject(c)+" with all its objects, images and volumes?"); err != nil {
 					return err
 				}
 			}
-			err := cluster.Delete(ctx, c, a.progress)
+			if err := a.sendKubeconfig(c); err != nil {
+				return err
+			}
+			err = cluster.Delete(ctx, c, a.progress)
 			if err == nil && existed {
 				a.progress.say(was + " is deleted.")
 			} else if err == nil {
@@ -56,12 +85,13 @@ func (a *app) delete() *cobra.Command {
 			return err
 		}),
 	}
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask for confirmation")
+	cmd.Flags().StringVar(&node, "node", "", "remove only the worker with this `name`, which --nodes must have added")
 	return cmd
 }
 
 func (a *app) confirm(ctx context.Context, question string) error {
-	if _, ok := terminal(a.In); !ok {
+	if !a.typed() {
 		return usagef("there is no terminal to ask on; pass --yes to delete the cluster with all its data")
 	}
 	printf(a.Err, "%s [y/N] ", question)

@@ -10,9 +10,9 @@ import (
 // helpGroups head the help. Any other command is listed after them.
 var helpGroups = []struct{ title, commands string }{
 	{"Run a cluster:", "up down delete list"},
-	{"Use it:", "kubectl kubeconfig image shell"},
-	{"Add hosts, and keep it safe:", "token join snapshot service"},
-	{"Find a fault:", "status logs doctor"},
+	{"Use a cluster:", "kubectl kubeconfig build builder image shell"},
+	{"Add hosts, back up, and run as a service:", "token join snapshot service"},
+	{"Troubleshoot:", "status logs doctor"},
 }
 
 // otherWords are what a user of other tools types, by the command they mean.

@@ -9,7 +9,7 @@ func TestAWrongGuessIsAnsweredWithTheRightCommand(t *testing.T) {
 	t.Setenv("KELP_HOME", t.TempDir())
 	for guess, want := range map[string]string{"start": "\tup\n", "stop": "\tdown\n", "get pods": "\tkubectl\n", "logs web": "kelp kubectl logs"} {
 		var out strings.Builder
-		if code := Run(strings.Fields(guess), Streams{Out: &out, Err: &out}); code != 2 || !strings.Contains(out.String(), want) {
+		if code := (&app{Streams: Streams{Out: &out, Err: &out}, progress: newProgress(&out)}).run(strings.Fields(guess)); code != 2 || !strings.Contains(out.String(), want) {
 			t.Errorf("kelp %s: exit %d, want 2 and %q:\n%s", guess, code, want, &out)
 		}
 	}

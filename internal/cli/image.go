@@ -1,91 +1,154 @@
 package cli
 
 import (
+	"archive/tar"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 
+	"github.com/distribution/reference"
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/state"
+	"kelp/internal/contract/imagereport"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/state"
 )
 
 func (a *app) image() *cobra.Command {
-	cmd := &cobra.Command{Use: "image", Short: "Load and list the nodes' images"}
-	cmd.AddCommand(a.imageLoad(), a.imageList())
+	cmd := &cobra.Command{Use: "image", Short: "Load, pull, list, save and remove the nodes' images"}
+	cmd.AddCommand(a.imageLoad(), a.imagePull(), a.imageList(), a.imageSave(), a.imageRemove(), a.imagePrune())
 	return cmd
 }
 
 func (a *app) imageLoad() *cobra.Command {
 	var nodes []string
+	var tag string
 	cmd := &cobra.Command{
 		Use:   "load FILE...|-",
 		Short: "Load image archives into every node",
 		Long: `Load docker-archive or OCI archives, plain or compressed with gzip, zstd, xz or
-bzip2, and print the names of their images. - is standard input.
+bzip2, and print the names of their images. FILE may also be a folder with an OCI
+layout, and - is standard input.
 
-The images go to every node of the cluster; on a worker, to that node alone. A
-node that is down or fails is named, the others are served, and the exit code is 1.
+Every node of the cluster gets the images, and so does one that joins later or
+comes back. If a node or a file fails, the others are still loaded, and the exit
+code is 1. On a worker's host, only that worker gets the images.
 
-A pod uses a loaded image unless its pull policy is Always, as it is by default
-for the tag latest.`,
-		Example: "  kelp image load app.tar\n  podman save app:1 | kelp image load -",
+A pod that names a loaded image gets that image, whatever its pull policy, until
+kelp image rm removes it. kelp refuses a load that would fill the disk enough to
+evict pods.`,
+		Example: "  kelp image load app.tar\n  podman save app:1 | kelp image load -\n  kelp image load --tag app:2 ./oci-layout",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, files []string) error {
+			if tag != "" && len(files) > 1 {
+				return usagef("--tag names one image, so give one file")
+			} else if _, err := reference.ParseDockerRef(tag); err != nil && tag != "" {
+				return usagef("--tag: %q is no image's name: %w", tag, err)
+			}
 			if err := cluster.CheckRunning(ctx, c); err != nil {
 				return err
 			}
 			var errs []error
-			for _, file := range files {
-				reached, err := a.loadImage(ctx, c, nodes, file)
-				// A node that is down must not keep the next file from the others.
-				if errs = append(errs, err); !reached {
-					break
-				}
+			for i := 0; i < len(files) && ctx.Err() == nil; i++ {
+				errs = append(errs, a.loadImage(ctx, c, nodes, files[i], tag))
 			}
-			return errors.Join(errs...)
+			return cmp.Or(errors.Join(errs...), context.Cause(ctx))
 		}),
 	}
 	cmd.Flags().StringSliceVar(&nodes, "node", nil, "load into the node with this `name` only; may be repeated")
+	cmd.Flags().StringVarP(&tag, "tag", "t", "", "give the archive's one image this `name` instead of its own")
 	return cmd
 }
 
-// loadImage reports whether the file reached any node.
-func (a *app) loadImage(ctx context.Context, c state.Cluster, nodes []string, file string) (reached bool, _ error) {
+// openArchive opens a file, or packs a folder that holds an OCI layout.
+func (a *app) openArchive(path string) (io.ReadCloser, error) {
+	if f := a.forRoot.Open(path); f != nil {
+		return f, nil
+	}
+	if info, err := os.Stat(path); err != nil || !info.IsDir() {
+		return os.Open(path)
+	}
+	if _, err := os.Stat(filepath.Join(path, "oci-layout")); err != nil {
+		return nil, fmt.Errorf("%s is a folder, and holds no OCI layout: %w", path, err)
+	}
+	r, w := io.Pipe()
+	go func() {
+		archive := tar.NewWriter(w)
+		w.CloseWithError(cmp.Or(archive.AddFS(os.DirFS(path)), archive.Close()))
+	}()
+	return r, nil
+}
+
+func (a *app) loadImage(ctx context.Context, c state.Cluster, nodes []string, file, tag string) error {
 	archive := a.In
 	if file == "-" {
 		file = "standard input"
-		if _, ok := terminal(a.In); ok {
-			return false, usagef("standard input is a terminal; pipe an archive in, or name a file")
+		if a.typed() {
+			return usagef("standard input is a terminal; pipe an archive in, or name a file")
 		}
 	} else {
-		f, err := os.Open(file)
+		f, err := a.openArchive(file)
 		if err != nil {
-			return false, err
+			return err
 		}
 		defer f.Close()
 		archive = f
 	}
-	done := a.progress.Step("Loading " + file)
-	load, err := cluster.LoadImage(ctx, c, nodes, archive)
+	step, metered := "Loading "+file, newMeter(archive)
+	done := a.progress.Step(step)
+	stop := a.progress.Detail(step, metered.String)
+	load, err := cluster.LoadImage(ctx, c, nodes, metered, tag)
+	stop()
 	if err = cmp.Or(err, load.Err()); err != nil {
 		err = fmt.Errorf("load %s: %w", file, err)
 	}
 	if load.Succeeded() == 0 {
-		return false, err
+		return err
 	}
 	done()
-	for _, name := range load.Images() {
+	a.printImages(load)
+	return err
+}
+
+// printImages prints the names that a command has acted on, and its notes.
+func (a *app) printImages(report imagereport.Load) {
+	for _, name := range report.Images() {
 		printf(a.Out, "%s\n", name)
 	}
-	for _, note := range load.Notes() {
+	for _, note := range report.Notes() {
 		a.progress.Note(note)
 	}
-	return true, err
+}
+
+func (a *app) imageRemove() *cobra.Command {
+	var nodes []string
+	cmd := &cobra.Command{
+		Use:     "rm NAME...",
+		Aliases: []string{"remove"},
+		Short:   "Remove images from every node",
+		Long: `Remove loaded or pulled images from every node of the cluster, and print their
+names. An image in the cluster's registry is removed there too. On a worker's
+host, the command acts only on that worker.
+
+A running container keeps running, and its image's disk space stays in use. Before
+the container can restart, the image must be loaded or pulled again.`,
+		Example: "  kelp image rm localhost/app:1",
+		Args:    cobra.MinimumNArgs(1),
+		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, names []string) error {
+			removal, err := cluster.RemoveImages(ctx, c, nodes, names)
+			if err != nil {
+				return err
+			}
+			a.printImages(removal.Outcome)
+			return removal.Err()
+		}),
+	}
+	cmd.Flags().StringSliceVar(&nodes, "node", nil, "remove from the node with this `name` only; may be repeated")
+	return cmd
 }
 
 func (a *app) imageList() *cobra.Command {

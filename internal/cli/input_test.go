@@ -26,7 +26,7 @@ func TestAnInterruptEndsTheWaitForInput(t *testing.T) {
 func TestATokenInPlaceOfItsFileIsNotRepeated(t *testing.T) {
 	t.Setenv("KELP_HOME", t.TempDir())
 	var out strings.Builder
-	code := Run([]string{"join", "--token-file", "kelp1." + strings.Repeat("secret", 100)}, Streams{Out: &out, Err: &out})
+	code := (&app{Streams: Streams{Out: &out, Err: &out}, progress: newProgress(&out)}).run([]string{"join", "--token-file", "kelp1." + strings.Repeat("secret", 100)})
 	if code != 2 || strings.Contains(out.String(), "secret") {
 		t.Errorf("exit %d: %s", code, &out)
 	}

@@ -7,14 +7,14 @@ import (
 	"os/signal"
 	"syscall"
 
-	"kelp/internal/cgroup"
-	"kelp/internal/cluster"
-	"kelp/internal/host"
-	"kelp/internal/keeper"
-	"kelp/internal/net/agent"
-	"kelp/internal/net/mesh"
-	"kelp/internal/supervise"
-	"kelp/internal/userns"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/delegation"
+	"kelp/internal/host/keeper"
+	"kelp/internal/host/net/agent"
+	"kelp/internal/host/net/mesh"
+	"kelp/internal/host/probe"
+	"kelp/internal/host/sandbox/userns"
+	"kelp/internal/sys/supervise"
 )
 
 // runInternal runs kelp in one of the roles in which it starts itself.
@@ -31,14 +31,14 @@ func runInternal(args []string, streams Streams) (code int, ok bool) {
 		if daemon("kelp-keeper", keeper.Main) != nil {
 			return 1, true
 		}
-	case role == cgroup.IdleEntry:
+	case role == delegation.IdleEntry:
 		_, err = io.Copy(io.Discard, streams.In)
-	case role == agent.Word:
+	case role == agent.Entry:
 		err = daemon("kelp-agent", agent.Main)
-	case role == mesh.Word:
+	case role == mesh.Entry:
 		err = daemon("kelp-mesh", mesh.Main)
-	case role == host.TrialEntry && len(args) == 2:
-		err = host.RunTrials(context.Background(), args[1], streams.Out)
+	case role == probe.TrialEntry && len(args) == 2:
+		err = probe.RunTrials(context.Background(), args[1], streams.Out)
 	case role == cluster.RemoveEntry && len(args) == 2:
 		return plainly(streams, cluster.Remove(args[1])), true
 	case role == cluster.ExtractEntry && len(args) == 3:

@@ -8,9 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/join"
-	"kelp/internal/state"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/join"
+	"kelp/internal/host/state"
 )
 
 func (a *app) join() *cobra.Command {
@@ -19,19 +19,19 @@ func (a *app) join() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "join (--token-file FILE | --bootstrap-kubeconfig FILE)",
 		Short: "Add this host to a cluster as a node",
-		Long: `Start a node here, as part of the cluster that made the token, and return once a
-pod can run on it. The token decides whether it is a worker or a control-plane node.
-With --bootstrap-kubeconfig, it is a worker of an ordinary cluster whose network is
-Flannel with VXLAN.
+		Long: `Start a node on this host, join it to the cluster that made the token, and return
+once a pod can run on it. The token decides whether the node is a worker or a
+control-plane node. With --bootstrap-kubeconfig, the node joins an ordinary cluster
+as a worker; that cluster's network must be Flannel with VXLAN.
 
-The node is named after this host, or by --name. From then on up, down, delete,
-status, logs, shell and service act on it as on a cluster of that name.`,
+The node is named after this host, unless you give --name. Afterwards, the commands
+up, down, delete, status, logs, shell and service act on the node.`,
 		Example: `  kelp join --token-file token
   ssh first-host kelp token create | kelp join --token-file -
   kelp join --bootstrap-kubeconfig bootstrap.kubeconfig`,
 		Args: cobra.NoArgs,
 	}
-	f.register(cmd)
+	a.register(cmd, &f)
 	cmd.Flags().StringVar(&tokenFile, "token-file", "", "read the output of kelp token create from this `file`; - is standard input")
 	cmd.Flags().StringVar(&kubeconfig, "bootstrap-kubeconfig", "", "join a cluster that is not kelp's, with the token or certificate in this `file`; - is standard input")
 	run := a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) (err error) {
@@ -55,6 +55,9 @@ status, logs, shell and service act on it as on a cluster of that name.`,
 			return err
 		}
 		f.joining = &cluster.Joining{Token: token}
+		if err := f.joining.StopIfCutOff(ctx, c, a.progress); err != nil {
+			return err
+		}
 		return a.runUp(ctx, c, f)
 	})
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -66,12 +69,15 @@ status, logs, shell and service act on it as on a cluster of that name.`,
 	return cmd
 }
 
+// maxFileName tells a token from the name of a missing file.
+const maxFileName = 200
+
 func (a *app) readToken(ctx context.Context, path string) (join.Token, error) {
-	if _, err := os.Stat(path); err != nil && len(path) > 200 {
+	if _, err := os.Stat(path); err != nil && len(path) > maxFileName && (a.forRoot == nil || a.forRoot.Files[path] == 0) {
 		// It must not be shown, nor be in the list of processes again.
 		return join.Token{}, usagef("--token-file takes the name of a file, and not the token; other users could see that one, so revoke it")
 	}
-	return readFlag(ctx, a.In, "--token-file", path, join.ReadToken)
+	return readFlag(ctx, a, "--token-file", path, join.ReadToken)
 }
 
 const maxKubeconfigSize = 1 << 20
@@ -81,7 +87,7 @@ func (a *app) readBootstrap(ctx context.Context, path string) (*cluster.Bootstra
 	if path == "-" {
 		name = "standard input"
 	}
-	return readFlag(ctx, a.In, "--bootstrap-kubeconfig", path, func(r io.Reader) (*cluster.Bootstrap, error) {
+	return readFlag(ctx, a, "--bootstrap-kubeconfig", path, func(r io.Reader) (*cluster.Bootstrap, error) {
 		data, err := io.ReadAll(io.LimitReader(r, maxKubeconfigSize+1))
 		if len(data) > maxKubeconfigSize {
 			err = errors.New("it is larger than 1 MiB, the limit for a kubeconfig")

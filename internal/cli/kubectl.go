@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/state"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/state"
 )
 
 func (a *app) kubectl() *cobra.Command {
@@ -65,12 +65,19 @@ func (a *app) runKubectl(ctx context.Context, args []string) error {
 	if err != nil {
 		return err
 	}
-	program, err := cluster.Kubectl(ctx, c.Home, a.progress)
+	if a.forRoot != nil {
+		return a.sendKubeconfig(c) // Root runs kubectl itself, on its own files.
+	}
+	return a.execKubectl(ctx, c.Home, c.Kubeconfig(), args)
+}
+
+func (a *app) execKubectl(ctx context.Context, home state.Home, kubeconfig string, args []string) error {
+	program, err := cluster.Kubectl(ctx, home, a.progress)
 	if err != nil {
 		return err
 	}
 	// By the environment, so that plugins get it too and --kubeconfig still wins.
-	if err := os.Setenv("KUBECONFIG", c.Kubeconfig()); err != nil {
+	if err := os.Setenv("KUBECONFIG", kubeconfig); err != nil {
 		return err
 	}
 	return fmt.Errorf("run kubectl: %w", syscall.Exec(program, append([]string{"kubectl"}, args...), os.Environ()))

@@ -20,6 +20,7 @@ type progress struct {
 
 	mu      sync.Mutex
 	active  []string
+	details map[string]func() string
 	frame   int
 	redraws *time.Timer
 }
@@ -29,11 +30,13 @@ var spinner = []rune("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏")
 const (
 	clearLine  = "\r\x1b[K"
 	frameEvery = 100 * time.Millisecond
+	// detailEvery is how often a step says how far it is, where no line is live.
+	detailEvery = 5 * time.Second
 )
 
 func newProgress(out io.Writer) *progress {
 	fd, live := terminal(out)
-	return &progress{out: out, fd: fd, live: live && os.Getenv("TERM") != "dumb"}
+	return &progress{details: map[string]func() string{}, out: out, fd: fd, live: live && os.Getenv("TERM") != "dumb"}
 }
 
 func (p *progress) Step(name string) (done func()) {
@@ -52,6 +55,33 @@ func (p *progress) Step(name string) (done func()) {
 		p.active = slices.DeleteFunc(p.active, func(n string) bool { return n == name })
 		printf(p.out, "%s✓ %s (%.1fs)\n", clearLine, name, time.Since(began).Seconds())
 		p.draw()
+	}
+}
+
+// Detail has a step say how far it has come, until stop is called.
+func (p *progress) Detail(step string, detail func() string) (stop func()) {
+	if !p.live {
+		ticks, stopped := time.NewTicker(detailEvery), make(chan struct{})
+		go func() {
+			defer ticks.Stop()
+			for {
+				select {
+				case <-ticks.C:
+					p.say(step + ": " + detail())
+				case <-stopped:
+					return
+				}
+			}
+		}()
+		return func() { stopped <- struct{}{} }
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.details[step] = detail
+	return func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		delete(p.details, step)
 	}
 }
 
@@ -77,7 +107,13 @@ func (p *progress) draw() {
 	if len(p.active) == 0 {
 		return
 	}
-	line := []rune(string(spinner[p.frame%len(spinner)]) + " " + strings.Join(p.active, ", "))
+	steps := slices.Clone(p.active)
+	for i, step := range steps {
+		if detail := p.details[step]; detail != nil {
+			steps[i] += ": " + detail()
+		}
+	}
+	line := []rune(string(spinner[p.frame%len(spinner)]) + " " + strings.Join(steps, ", "))
 	// A line that wraps could not be cleared.
 	if width, _, err := term.GetSize(p.fd); err == nil && width > 1 {
 		line = line[:min(len(line), width-1)]

@@ -6,12 +6,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/state"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/state"
 )
 
 func (a *app) service() *cobra.Command {
-	cmd := &cobra.Command{Use: "service", Short: "Keep a cluster running with your own systemd"}
+	cmd := &cobra.Command{Use: "service", Short: "Keep a cluster running as a systemd user service"}
 	cmd.AddCommand(a.serviceInstall(), a.serviceUninstall())
 	return cmd
 }

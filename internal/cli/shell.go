@@ -9,9 +9,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"kelp/internal/cluster"
-	"kelp/internal/shell"
-	"kelp/internal/state"
+	"kelp/internal/contract/shell"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/state"
 )
 
 func (a *app) shell() *cobra.Command {
@@ -32,20 +32,40 @@ func (a *app) runShell(ctx context.Context, c state.Cluster, args []string) erro
 	}
 	req := shell.Request{Args: args}
 	streams := shell.Streams{Stdin: a.In, Stdout: a.Out, Stderr: a.Err}
-	in, typed := terminal(a.In)
-	if out, shown := terminal(a.Out); typed && shown {
-		before, err := term.MakeRaw(in)
-		if err != nil {
-			return err
-		}
-		defer func() { _ = term.Restore(in, before) }()
-		req.Terminal, streams.Resized = new(describeTerminal(out)), resizes(ctx, out)
+	if a.forRoot != nil && a.forRoot.Terminal != nil {
+		req.Terminal, streams.Resized = a.forRoot.Terminal, a.forRoot.Resizes()
+	} else if t, err := a.takeTerminal(ctx); err != nil {
+		return err
+	} else if t != nil {
+		defer t.restore()
+		req.Terminal, streams.Resized = &t.first, t.resizes
 	}
 	code, err := cluster.Exec(ctx, c, req, streams)
 	if err != nil {
 		return err
 	}
 	return exitCode(code)
+}
+
+// rawTerminal is the user's terminal while a shell has it.
+type rawTerminal struct {
+	first   shell.Terminal
+	resizes <-chan shell.Terminal
+	restore func()
+}
+
+// takeTerminal returns nil unless both input and output are a terminal.
+func (a *app) takeTerminal(ctx context.Context) (*rawTerminal, error) {
+	in, typed := terminal(a.In)
+	out, shown := terminal(a.Out)
+	if !typed || !shown {
+		return nil, nil
+	}
+	before, err := term.MakeRaw(in)
+	if err != nil {
+		return nil, err
+	}
+	return &rawTerminal{describeTerminal(out), resizes(ctx, out), func() { _ = term.Restore(in, before) }}, nil
 }
 
 func describeTerminal(fd int) shell.Terminal {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,14 +13,15 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/host"
-	"kelp/internal/state"
-	"kelp/internal/untrusted"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/keeper"
+	"kelp/internal/host/probe"
+	"kelp/internal/host/state"
+	"kelp/internal/sys/untrusted"
 )
 
 func (a *app) status() *cobra.Command {
-	cmd := &cobra.Command{Use: "status", Short: "Show a cluster's state, components and published ports", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "status", Short: "Show a cluster's state, problems, components and published ports", Args: cobra.NoArgs}
 	format := addFormat(cmd)
 	cmd.RunE = a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
 		s, err := cluster.Inspect(ctx, c)
@@ -48,6 +48,9 @@ func printStatus(w io.Writer, s cluster.Status) {
 		field("Node", fmt.Sprintf("%s, a control-plane node of the cluster %s", s.Name, untrusted.Text(s.Joined.Cluster)))
 	}
 	field("State", string(s.State))
+	for _, problem := range s.Problems {
+		field("Problem", problem)
+	}
 	field("Kubernetes", s.Kubernetes)
 	field("API", s.APIServer)
 	if m := s.Member; m != nil && m.ControlPlane() {
@@ -59,6 +62,7 @@ func printStatus(w io.Writer, s cluster.Status) {
 		field("Also here", fmt.Sprintf("node %s, %s", name, s.Siblings[name]))
 	}
 	field("Context", s.Context)
+	field("Registry", s.Registry)
 	field("Folder", s.Folder)
 	field("Pods", strings.Join(s.PodCIDRs, ", "))
 	field("Services", strings.Join(s.ServiceCIDRs, ", "))
@@ -73,7 +77,7 @@ func printStatus(w io.Writer, s cluster.Status) {
 		field("ID blocks", s.IDBlocks.String())
 	}
 	if s.Cgroups != nil {
-		limits, _ := host.DescribeLimits(s.Cgroups.Controllers)
+		limits, _ := probe.DescribeLimits(s.Cgroups.Controllers)
 		field("Cgroups", cmp.Or(strings.Join(s.Cgroups.Controllers, ", "), "none"))
 		field("Limits", limits)
 	}
@@ -89,7 +93,7 @@ func printStatus(w io.Writer, s cluster.Status) {
 		if c.PID != 0 {
 			pid = strconv.Itoa(c.PID)
 		}
-		printf(w, "%s\t%s\t%s\t%d\t%s\n", c.Name, c.State, pid, c.Restarts, cmp.Or(c.LastExit, "-"))
+		printf(w, "%s\t%s\t%s\t%d\t%s\n", c.Name, c.State, pid, c.Restarts, cmp.Or(strings.ReplaceAll(c.LastExit, "\t", " "), "-"))
 	}
 	if len(s.Peers) > 0 {
 		printf(w, "\nPEER\tENDPOINT\tLAST HANDSHAKE\tMTU\n")
@@ -117,6 +121,12 @@ func printStatus(w io.Writer, s cluster.Status) {
 		}
 		printf(w, "%d/%s\t%s\t%s\n", p.Port, p.Protocol, untrusted.Text(p.Owner), cmp.Or(strings.Join(addresses, ", "), p.Message()))
 	}
+	if len(s.Refusals) > 0 {
+		printf(w, "\nREFUSED\tLAST\tWHAT\n")
+	}
+	for _, r := range s.Refusals {
+		printf(w, "%d\t%s ago\t%s\n", r.Count, time.Since(r.At).Round(time.Second), r.Last)
+	}
 	if len(s.Notes) > 0 {
 		printf(w, "\nNote: %s\n", strings.Join(s.Notes, "\nNote: "))
 	}
@@ -126,7 +136,7 @@ func (a *app) list() *cobra.Command {
 	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List your clusters", Args: cobra.NoArgs}
 	format := addFormat(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		home, err := state.FindHome(os.Getenv)
+		home, err := a.findHome()
 		if err != nil {
 			return err
 		}
@@ -142,8 +152,8 @@ func (a *app) list() *cobra.Command {
 			printf(w, "NAME\tSTATE\tAPI\n")
 			for _, s := range list {
 				printf(w, "%s\t%s\t%s\n", s.Name, s.State, cmp.Or(s.APIServer, "-"))
-				if s.State == cluster.Unknown {
-					a.progress.Note(strings.Join(s.Notes, "; "))
+				if !s.Healthy && s.State != keeper.Stopped {
+					a.progress.Note(s.Name + ": " + strings.Join(s.Problems, "; "))
 				}
 			}
 		})

@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/state"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/state"
 )
 
 func (a *app) token() *cobra.Command {
@@ -68,7 +68,7 @@ func localTime(t time.Time) string {
 }
 
 func (a *app) tokenList() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the tokens that work", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the valid tokens", Args: cobra.NoArgs}
 	format := addFormat(cmd)
 	cmd.RunE = a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) error {
 		tokens, err := cluster.Tokens(ctx, c)
@@ -88,8 +88,8 @@ func (a *app) tokenList() *cobra.Command {
 func (a *app) tokenRevoke() *cobra.Command {
 	return &cobra.Command{
 		Use:   "revoke ID",
-		Short: "End a token before it expires",
-		Long:  "End a token before it expires. The nodes that joined with it stay; kubectl delete node removes one.",
+		Short: "Revoke a token before it expires",
+		Long:  "Revoke a token before it expires. The nodes that joined with it stay; kubectl delete node removes one.",
 		Args:  cobra.ExactArgs(1),
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, args []string) error {
 			err := cluster.RevokeToken(ctx, c, args[0])

@@ -3,32 +3,39 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/cluster"
-	"kelp/internal/config"
-	"kelp/internal/kubeconfig"
-	"kelp/internal/state"
-	"kelp/internal/systemd"
-	"kelp/internal/version"
+	"kelp/internal/contract/config"
+	"kelp/internal/host/asroot"
+	"kelp/internal/host/cluster"
+	"kelp/internal/host/kubeconfig"
+	"kelp/internal/host/state"
+	"kelp/internal/host/systemd"
+	"kelp/internal/sys/version"
 )
 
 type upFlags struct {
 	config, kubeconfig, publishAddress string
-	mounts                             []string
+	mounts, unmounts                   []string
 	timeout                            time.Duration
 	foreground, keepContext            bool
 	advertiseAddress                   string
 	nodes                              int
-	joining                            *cluster.Joining
-	bootstrap                          *cluster.Bootstrap
+	// registry is nil unless the flag is given.
+	registry  *bool
+	joining   *cluster.Joining
+	bootstrap *cluster.Bootstrap
 	// snapshot is the file to make the cluster from.
 	snapshot string
 }
@@ -41,8 +48,12 @@ func (a *app) up() *cobra.Command {
 		Long: `Start a cluster, creating it if needed, and return once a pod can run in it.
 The context kelp-NAME is added to your kubeconfig and made the current one.
 
-A cluster remembers its settings. --config replaces all of them, and each other
-flag its own.`,
+A cluster remembers its settings. --config replaces all of them, --mount adds to
+the mounts, and each other flag replaces its own.
+
+On a running cluster, changes to published ports, to what pods may reach, and to
+registries, the proxy, logins and manifests are applied with no pod restarted. Any
+other change is named, and needs kelp down first.`,
 		Example: `  kelp up
   kelp up --name dev --mount ~/src:/src:ro --config kelp.yaml`,
 		Args: cobra.NoArgs,
@@ -61,17 +72,24 @@ func (a *app) starts(cmd *cobra.Command, f *upFlags, prepare func(args []string)
 		prepare(args)
 		return a.runUp(ctx, c, *f)
 	})
-	f.register(cmd)
+	a.register(cmd, f)
 	cmd.Flags().IntVar(&f.nodes, "nodes", 0, "run this many nodes on this host (default 1)")
+	cmd.Flags().BoolFunc("registry", "run an image registry at localhost for this cluster; --registry=false ends it", func(text string) error {
+		on, err := strconv.ParseBool(text)
+		f.registry = &on
+		return err
+	})
 }
 
 // register adds the flags that up and join share.
-func (f *upFlags) register(cmd *cobra.Command) {
+func (a *app) register(cmd *cobra.Command, f *upFlags) {
+	a.starting[cmd] = f
 	flags := cmd.Flags()
-	flags.StringVar(&f.config, "config", "", "read settings from this YAML `file`; - is standard input")
+	flags.StringVar(&f.config, "config", "", "read settings from this YAML `file`, kelp's or kind's; - is standard input")
 	flags.StringVar(&f.kubeconfig, "kubeconfig", "", "add the context to this `file` (default $KUBECONFIG or ~/.kube/config)")
 	flags.BoolVar(&f.keepContext, "keep-context", false, "leave the kubeconfig's current context as it is")
 	flags.StringArrayVar(&f.mounts, "mount", nil, "show a host path in the node, as `HOST[:NODE][:ro]`; may be repeated")
+	flags.StringArrayVar(&f.unmounts, "unmount", nil, "remove the mount at this `path` in the node, or of this path on the host; may be repeated")
 	flags.StringVar(&f.publishAddress, "publish-address", "", "open Services and host ports on this `IP` of the host (default loopback)")
 	flags.StringVar(&f.advertiseAddress, "advertise-address", "", "let other hosts' nodes reach this one at this `IP` of the host")
 	flags.DurationVar(&f.timeout, "timeout", 5*time.Minute, "give up, and stop the cluster, after this long; 0 waits for ever")
@@ -97,9 +115,16 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 		return err
 	}
 	if f.snapshot != "" {
-		if err := cluster.RestoreSnapshot(ctx, c, f.snapshot, options.Settings, a.progress); err != nil {
+		file, err := a.open(f.snapshot, syscall.O_NONBLOCK) // A FIFO would block.
+		if err != nil {
 			return err
 		}
+		restored, err := cluster.RestoreSnapshot(ctx, c, file, options.Settings, a.progress)
+		if err != nil {
+			return err
+		}
+		defer restored.Close()
+		options.Settings = restored.Settings
 	}
 	starting := ctx
 	if f.timeout > 0 {
@@ -113,6 +138,12 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 	} else if err != nil {
 		return err
 	}
+	if err := a.sendKubeconfig(c); err != nil {
+		return err
+	}
+	if len(started.Applied) > 0 {
+		a.progress.say(cluster.AppliedMessage(started.Applied))
+	}
 	up := fmt.Sprintf("%s is up in %.1fs: Kubernetes %s", title(c), time.Since(began).Seconds(), version.Kubernetes)
 	switch worker := cluster.CheckAdmin(c) != nil; {
 	case started.WasRunning && worker:
@@ -124,6 +155,9 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 	default:
 		a.progress.say(fmt.Sprintf("%s, context %s.\nTry: %s", up, c.Context(), cluster.Command(c, "kubectl get nodes")))
 	}
+	if started.Registry.Enabled {
+		a.progress.say("Its registry is " + started.Registry.Host() + ".")
+	}
 	if started.WasRunning {
 		return nil
 	}
@@ -131,7 +165,9 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 		if err := systemd.NotifyReady(); err != nil {
 			a.progress.Note("cannot tell systemd that the cluster is up: " + err.Error())
 		}
-		return started.Hold(ctx, a.progress)
+		cutShort, stop := a.onSecondInterrupt(ctx)
+		defer stop()
+		return started.Hold(ctx, cutShort, a.progress)
 	}
 	if cluster.HasService(c) {
 		a.progress.Note(fmt.Sprintf("the cluster runs outside %s, so nothing restarts it; %s hands it back", cluster.ServiceName(c), cluster.Command(c, "service install")))
@@ -140,14 +176,19 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 }
 
 func (a *app) upOptions(ctx context.Context, c state.Cluster, f upFlags) (cluster.UpOptions, error) {
-	o := cluster.UpOptions{Foreground: f.foreground, KeepContext: f.keepContext}
-	o.Settings.Nodes, o.Settings.Join, o.Settings.Bootstrap = f.nodes, f.joining, f.bootstrap
+	o := cluster.UpOptions{Join: f.joining, Bootstrap: f.bootstrap, Foreground: f.foreground, KeepContext: f.keepContext}
+	o.Settings.Nodes, o.Settings.Registry = f.nodes, f.registry
 	if f.timeout < 0 {
 		return o, usagef("--timeout: %s is negative", f.timeout)
 	}
 	home := os.Getenv("HOME")
 	// Only a relative path needs it.
 	dir, _ := os.Getwd()
+	if a.forRoot != nil {
+		// Root has read the config, and keeps its own kubeconfig.
+		dir, home, o.Settings.File = a.forRoot.Dir, a.forRoot.Home, a.forRoot.Config
+		f.config, f.kubeconfig = "", filepath.Join(asroot.Home, ".kube", "config")
+	}
 	for _, text := range f.mounts {
 		m, err := config.ParseMount(text)
 		if err == nil {
@@ -158,6 +199,12 @@ func (a *app) upOptions(ctx context.Context, c state.Cluster, f upFlags) (cluste
 			return o, usagef("--mount %s: %w", text, err)
 		}
 		o.Settings.Mounts = append(o.Settings.Mounts, m)
+	}
+	for _, path := range f.unmounts {
+		if path == "" {
+			return o, usagef("--unmount: want the path of a mount")
+		}
+		o.Settings.Unmounts = append(o.Settings.Unmounts, config.Mount{Host: path}.Resolve(dir, home).Host)
 	}
 	var err error
 	if o.Settings.PublishAddress, err = parseAddress("--publish-address", f.publishAddress); err != nil {
@@ -176,10 +223,29 @@ func (a *app) upOptions(ctx context.Context, c state.Cluster, f upFlags) (cluste
 		if err != nil {
 			return o, err
 		}
+		if err := a.acceptKind(&file); err != nil {
+			return o, err
+		}
 		o.Settings.File = &file
 	}
 	o.Kubeconfig, err = filepath.Abs(cmp.Or(f.kubeconfig, kubeconfig.Default(os.Getenv("KUBECONFIG"), cmp.Or(home, string(c.Home)))))
 	return o, err
+}
+
+// acceptKind names what a file of kind's loses, and makes the mounts' missing folders as kind does.
+func (a *app) acceptKind(file *config.Config) error {
+	notes, ok := file.FromKind()
+	for _, note := range notes {
+		a.progress.Note(note)
+	}
+	for _, m := range file.Mounts {
+		if _, err := os.Lstat(m.Host); ok && errors.Is(err, fs.ErrNotExist) {
+			if err := os.MkdirAll(m.Host, 0o755); err != nil {
+				return fmt.Errorf("extraMounts: %w", err)
+			}
+		}
+	}
+	return nil
 }
 
 func parseAddress(flag, text string) (netip.Addr, error) {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"kelp/internal/version"
+	"kelp/internal/sys/version"
 )
 
 func (a *app) version() *cobra.Command {

@@ -3,7 +3,7 @@
 .PHONY: test-chaos test-cluster-api
 
 ROUNDS ?= 200
-test-chaos: bin/kelp test-tools
+test-chaos: bin/kelp test-packages
 	$(GO_TEST) -timeout 12h -tags $(E2E_TAGS) -v ./test/chaos -args -rounds $(ROUNDS) $(if $(SEED),-seed $(SEED))
 
 test-cluster-api: RUN = TestClusterAPI

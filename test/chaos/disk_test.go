@@ -5,6 +5,7 @@ package chaos
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -43,6 +44,10 @@ func TestFullDisk(t *testing.T) {
 	})
 	for _, command := range []string{"kelp status", "kelp up --timeout 1m"} {
 		await(t, "a clear message", func() error { fill(); return says(command, "free some space") })
+	}
+	fill()
+	if said := u.run("kelp status"); u.status().Healthy || strings.Count(said, "iB free") != 1 || regexp.MustCompile(`(?m)\.go:\d+( \+0x\w+)?$`).MatchString(said) {
+		t.Errorf("want one figure for the free space, and no stack frame:\n%s", said)
 	}
 	makeRoom("first")
 

@@ -24,7 +24,7 @@ func kindOf(p testhost.Process) string {
 		return "a process that is ending"
 	}
 	name = filepath.Base(name)
-	if (name == "kelp" || name == "kelp-kube") && len(p.Args) > 1 {
+	if (name == "kelp" || name == "kelp-kube" || name == "kubelet") && len(p.Args) > 1 {
 		name += " " + p.Args[1]
 	}
 	return name
@@ -40,6 +40,10 @@ func (u *user) footprint() footprint {
 	u.t.Helper()
 	f := footprint{}
 	for _, p := range u.processes() {
+		// The tracer starts when a program needs it, so one that was killed stays away.
+		if slices.Contains(p.Args, "internal-trace") {
+			continue
+		}
 		// The database has a process for each client, but one first process.
 		if kind := kindOf(p); kind != "postgres" || !strings.Contains(p.Args[0], ":") && u.isFirstInPod(p) {
 			f["process "+kind]++
@@ -74,6 +78,10 @@ func (u *user) steadyFootprint() (f footprint) {
 		}
 		return nil
 	})
+	// A folder that has moved would count as empty, before and after.
+	if f["process kelp-init"] != 1 || f["links in the node"] == 0 || f["ports on the host"] == 0 || f["mounts on the host"] == 0 {
+		u.t.Fatalf("this is not the footprint of a running cluster: %v", f)
+	}
 	return f
 }
 
@@ -141,20 +149,23 @@ func (u *user) awaitFootprint(before footprint, except ...string) {
 func (u *user) awaitFreeBlocks() {
 	u.t.Helper()
 	await(u.t, "blocks of IDs to be freed", func() error {
-		if used := u.status().IDBlocks.Used; used > 0 {
-			return fmt.Errorf("%d are in use", used)
+		switch s := u.status(); {
+		case s.IDBlocks == nil && s.SubordinateIDs > 0:
+			return fmt.Errorf("kelp status does not count them: %+v", s)
+		case s.IDBlocks != nil && s.IDBlocks.Used > 0:
+			return fmt.Errorf("%d are in use", s.IDBlocks.Used)
 		}
 		return nil
 	})
 }
 
-// checkNothingLeft checks a user who has deleted their cluster.
+// checkNothingLeft checks a user who has deleted their cluster, once they have emptied the cache of pulls too.
 func (u *user) checkNothingLeft() {
 	u.t.Helper()
 	await(u.t, "the last processes to end", func() error { return none("processes", u.processes()) })
 	check(u.t, errors.Join(
 		none("ports", u.ports()),
-		none("files", strings.Fields(u.run(`find "$KELP_HOME" -mindepth 2 -prune ! -path "*/payloads/lock"; find ~ /tmp -mindepth 1 ! -user "$USER"`))),
-		none("contexts", strings.Fields(u.run("grep -so 'kelp-[a-z]*' .kube/config || true"))),
+		none("files", strings.Fields(u.run(`kelp image prune; find "$KELP_HOME" -mindepth 2 ! -path "*/payloads/lock" ! \( -type d -path "*/image-store/*" \) -print -prune; find ~ /tmp -mindepth 1 ! -user "$USER"`))),
+		none("contexts", strings.Fields(u.run("[ ! -e .kube/config ] || grep -o 'kelp-[a-z]*' .kube/config || [ $? = 1 ]"))),
 	))
 }

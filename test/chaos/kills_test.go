@@ -20,13 +20,13 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"kelp/internal/snapshot"
+	"kelp/internal/contract/snapshot"
 	"kelp/test/images"
 	"kelp/test/testhost"
 )
 
 var (
-	rounds = flag.Int("rounds", 200, "how many kills")
+	rounds = flag.Int("rounds", 200, "how many kills with subordinate IDs, and how many on a single ID")
 	seed   = flag.Uint64("seed", 1, "decides each round's kind, and its draws of victim and moment")
 	only   = flag.String("only", "", "play only the rounds whose `kinds` are in this comma-separated list")
 )
@@ -62,6 +62,8 @@ type game struct {
 	random   *rand.Rand
 	// took is how long each command last ran when left alone.
 	took map[string]time.Duration
+	// singleID is set if neither user has subordinate IDs.
+	singleID bool
 	// bobHasCluster is set between the round that makes one and the next.
 	bobHasCluster bool
 }
@@ -69,10 +71,26 @@ type game struct {
 // After each kill the cluster must work again, with every acknowledged write.
 // A seed fixes the draws, but not what the processes had done by then.
 func TestKills(t *testing.T) {
-	g := &game{t: t, ann: newUser(t, "ann"), bob: newUser(t, "bob"), took: map[string]time.Duration{}}
+	t.Run("subordinate", func(t *testing.T) { playKills(t, "", testhost.UserOptions{}) })
+	t.Run("single", func(t *testing.T) { playKills(t, "1", testhost.UserOptions{SubIDs: testhost.NoSubIDs}) })
+}
+
+func playKills(t *testing.T, suffix string, ids testhost.UserOptions) {
+	g := &game{
+		t: t, ann: newUserWith(t, "ann"+suffix, ids), bob: newUserWith(t, "bob"+suffix, ids),
+		singleID: ids.SubIDs == testhost.NoSubIDs, took: map[string]time.Duration{},
+	}
 	g.ann.create("--advertise-address " + g.ann.Host.IPv4.String())
+	if has := g.ann.status().SubordinateIDs; (has == 0) != g.singleID {
+		t.Fatalf("the cluster has %d subordinate IDs", has)
+	}
 	g.load = g.ann.startLoad()
 	before := g.ann.steadyFootprint()
+	for _, kind := range []string{"process postgres", "pods' network records", "pods' addresses", "pods' folders"} {
+		if before[kind] != 1 {
+			t.Fatalf("with one pod, the footprint has %d of %q", before[kind], kind)
+		}
+	}
 	t.Logf("seed %d", *seed)
 
 	played := map[string]int{}
@@ -90,6 +108,7 @@ func TestKills(t *testing.T) {
 		if g.round%25 == 0 || g.round == *rounds {
 			g.ann.awaitFootprint(before)
 			g.ann.awaitFreeBlocks()
+			await(t, "kelp status to be content", func() error { return none("problems", g.ann.status().Problems) })
 		}
 		played[k.name]++
 		t.Logf("\tsound after %.1f s", time.Since(began).Seconds())
@@ -196,10 +215,10 @@ func (g *game) healAnn() {
 
 func (g *game) podName() string { return fmt.Sprint("round-", g.round) }
 
-// running strikes while a pod with its own IDs starts.
+// running strikes while a pod starts, which has IDs of its own if there are any.
 func (g *game) running() {
 	pod := idlePod(g.podName())
-	pod.Spec.HostUsers = new(false)
+	pod.Spec.HostUsers = new(g.singleID)
 	g.ann.createPod(pod)
 	time.Sleep(time.Duration(g.random.Float64() * float64(1500*time.Millisecond)))
 	g.strike(g.ann, 0.08, "as a pod starts")

@@ -2,7 +2,7 @@
 
 // Package chaos ill-treats clusters of the built bin/kelp, as ordinary users on
 // test hosts: it kills their processes, fills their disk, lets their
-// certificates expire and runs a thousand pods through them. The only remedy
+// certificates expire and runs 2,000 pods through them. The only remedy
 // that a test may apply is to run a kelp command again. Run it with
 // `make test-chaos [ROUNDS=200] [SEED=N] [RUN=TestName]`.
 package chaos

@@ -53,9 +53,14 @@ const (
 
 func newUser(t *testing.T, name string) *user {
 	t.Helper()
+	return newUserWith(t, name, testhost.UserOptions{})
+}
+
+func newUserWith(t *testing.T, name string, options testhost.UserOptions) *user {
+	t.Helper()
 	h, err := lan.AddHost(name)
 	check(t, err)
-	account, err := h.AddUser(name, testhost.UserOptions{})
+	account, err := h.AddUser(name, options)
 	check(t, err)
 	account.Env = append(account.Env, "KELP_HOME="+account.Path(stateDir), "KELP_CLUSTER=kelp")
 	u := &user{User: account, t: t}
@@ -114,10 +119,13 @@ func (u *user) connect() {
 
 // status is the output of kelp status.
 type status struct {
-	State      string
-	Notes      []string
-	IDBlocks   struct{ Used int }
-	Components []struct {
+	State          string
+	Notes          []string
+	Healthy        bool
+	Problems       []string
+	SubordinateIDs int
+	IDBlocks       *struct{ Used int }
+	Components     []struct {
 		Name string
 		PID  int
 	}
@@ -125,7 +133,7 @@ type status struct {
 
 func (u *user) status() (s status) {
 	u.t.Helper()
-	check(u.t, json.Unmarshal([]byte(u.run("kelp status -o json 2>/dev/null || true")), &s))
+	check(u.t, json.Unmarshal([]byte(u.run("kelp status -o json 2>/dev/null")), &s))
 	return s
 }
 

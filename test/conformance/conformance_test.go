@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -69,7 +70,7 @@ func TestOnlyATestThatEndedHasAnOutcome(t *testing.T) {
 }
 
 func TestTheReportHidesNoFailure(t *testing.T) {
-	s, where := store(t.TempDir()), setting{e2e, subordinateIDs, 2}
+	s, where := store{root: t.TempDir()}, setting{e2e, subordinateIDs, 2, ""}
 	var l listing
 	for name, runs := range map[string][]state{
 		"sound": {passed}, "flaky": {failed, passed}, "broken": {passed, failed}, "unfit": {skipped}, "unrun": nil,
@@ -99,6 +100,50 @@ func TestTheReportHidesNoFailure(t *testing.T) {
 	} {
 		if !regexp.MustCompile(want).MatchString(text.String()) {
 			t.Errorf("no %s in\n%s", want, &text)
+		}
+	}
+}
+
+func TestOnlyResumingCountsAnEarlierPass(t *testing.T) {
+	root, where := t.TempDir(), setting{e2e, subordinateIDs, 2, ""}
+	names := []string{"by an earlier build [Conformance]", "by this build [Conformance]", "never [Conformance]"}
+	earlier, this := store{root: root, build: "earlier"}, store{root: root, build: "this"}
+	if err := errors.Join(
+		this.saveListing(e2e, listing{Tests: []test{{Name: names[0]}, {Name: names[1]}, {Name: names[2]}}}),
+		earlier.save(where, result{Name: names[0], State: passed}, ""),
+		this.save(where, result{Name: names[1], State: passed}, ""),
+	); err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range []struct {
+		resume  bool
+		pending []string
+		row     string
+	}{{false, names, "| 3 | 1 | 0 | 2 |"}, {true, names[2:], "| 3 | 2 | 0 | 1 |"}} {
+		this.resume = c.resume
+		var text strings.Builder
+		results, err := this.results(where)
+		if err := errors.Join(err, report(&text, this)); err != nil {
+			t.Fatal(err)
+		}
+		if got := this.pending(where, names, results); !slices.Equal(got, c.pending) {
+			t.Errorf("resume %v: runs %q, want %q", c.resume, got, c.pending)
+		}
+		if !strings.Contains(text.String(), c.row) {
+			t.Errorf("resume %v: no %s in\n%s", c.resume, c.row, &text)
+		}
+	}
+}
+
+func TestATestThatAModeRulesOutNeverPassesThere(t *testing.T) {
+	names := []string{"[sig-storage] HostPath should support r/w", "another"}
+	results := map[string]result{names[0]: {State: passed}, names[1]: {State: passed}}
+	for mode, want := range map[isolation]int{"": 2, "gvisor": 2, "gvisor-users": 1} {
+		if pending := (store{}).pending(setting{isolation: mode}, names, results); len(pending) != want {
+			t.Errorf("the mode %q runs %q", mode, pending)
+		}
+		if got := count(names, results, mode); got.passed != want || got.notRun() != len(names)-want {
+			t.Errorf("the mode %q counts %+v", mode, got)
 		}
 	}
 }

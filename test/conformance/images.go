@@ -27,7 +27,7 @@ func (b *testbed) pushImages(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("list the suite's images: %w", err)
 		}
-		all = k.kubernetesImages(strings.Fields(string(refs)), b.suite.name == sliceSuite)
+		all = k.kubernetesImages(strings.Fields(string(refs)), b.suite.name)
 	}
 	if k.err != nil {
 		return k.err
@@ -90,15 +90,23 @@ func entering(im images.Image, entrypoint string, args ...string) images.Image {
 }
 
 // kubernetesImages are those of the references that have a recipe. The slice
-// needs only a few.
-func (k *kitchen) kubernetesImages(refs []string, few bool) []images.Image {
+// needs only a few, and the wider suite some more.
+func (k *kitchen) kubernetesImages(refs []string, suite string) []images.Image {
 	agnhost := k.agnhost()
 	recipes := map[string]images.Image{
 		"pause":                   k.pause(),
 		"e2e-test-images/agnhost": agnhost,
 		"e2e-test-images/busybox": k.busybox(),
 	}
-	if !few {
+	if suite == widerSuite {
+		recipes["e2e-test-images/agnhost"] = with(agnhost, k.program("coredns", "/coredns"))
+		recipes["e2e-test-images/regression-issue-74839"] = entering(with(k.busybox(), k.program("regression-issue-74839", "/server")), "/server")
+		recipes["sig-storage/hostpathplugin"] = with(k.busybox(), k.program("hostpathplugin", "/hostpathplugin"))
+		recipes["build-image/distroless-iptables"] = images.Image{Config: images.Toolbox.Config, Layers: append(networkTools(), images.Layer{
+			Packages: []string{"conntrack"}, Over: []string{"libc6"},
+		})}
+	}
+	if suite != sliceSuite {
 		recipes["etcd"] = with(k.busybox(), k.program("etcd", "/usr/local/bin/etcd"))
 		for name, im := range map[string]images.Image{
 			"glibc-dns-testing": {Config: images.Toolbox.Config, Layers: networkTools()},

@@ -1,6 +1,6 @@
 // Conformance runs upstream's own test suites against bin/kelp, which an
 // ordinary user starts on a test host. It keeps each test's result, so that a
-// run can be split into shards, interrupted and resumed. `make conformance`
+// run can be split into shards, and resumed on request. `make conformance`
 // builds what it needs; docs/conformance.md has the options.
 package main
 
@@ -26,11 +26,12 @@ type options struct {
 
 	suite     suite
 	ids       idMode
+	isolation isolation
 	nodes     int
 	procs     int
 	shard     shard
 	run, skip *regexp.Regexp
-	again     bool
+	resume    bool
 	report    bool
 }
 
@@ -52,15 +53,16 @@ func parseFlags() options {
 	flag.StringVar(&o.results, "results", "", "the `folder` for results; by default one in the user's cache")
 	flag.Func("suite", "the `name` of the suite (default conformance)", func(s string) (err error) { o.suite, err = findSuite(s); return })
 	flag.Func("ids", "the user's IDs: subordinate (default) or single", func(s string) (err error) { o.ids, err = parseIDMode(s); return })
+	flag.Func("isolation", "force each pod into this `mode`: users, gvisor, annotated or gvisor-users", func(s string) (err error) { o.isolation, err = parseIsolation(s); return })
 	flag.Func("shard", "run only part `I/N` of the suite", func(s string) (err error) { o.shard, err = parseShard(s); return })
 	flag.Func("run", "run only the tests that match this `pattern`", func(s string) (err error) { o.run, err = regexp.Compile(s); return })
 	flag.Func("skip", "leave out the tests that match this `pattern`", func(s string) (err error) { o.skip, err = regexp.Compile(s); return })
 	flag.IntVar(&o.nodes, "nodes", 0, "how many nodes; by default the suite's choice")
 	flag.IntVar(&o.procs, "procs", 0, "how many tests run at once; by default the suite's choice")
-	flag.BoolVar(&o.again, "again", false, "also run the tests that have passed")
+	flag.BoolVar(&o.resume, "resume", false, "count the results of every build, and run only the tests that have not passed")
 	flag.BoolVar(&o.report, "report", false, "run nothing, and print the results so far")
 	flag.Parse()
-	if o.kubernetes == "" || o.nodes < 0 || o.procs < 0 || flag.NArg() > 0 {
+	if o.kubernetes == "" || o.nodes < 0 || o.procs < 0 || flag.NArg() > 0 || (o.isolation != "" && o.suite.program != e2e) {
 		flag.Usage()
 		os.Exit(2)
 	}
@@ -82,7 +84,11 @@ func run(ctx context.Context, o options) (err error) {
 		// The module's folder is named for its version.
 		o.results = filepath.Join(cache, "kelp", "conformance", filepath.Base(o.kubernetes))
 	}
-	s := store(o.results)
+	build, err := buildID(o.kelp)
+	if err != nil {
+		return err
+	}
+	s := store{root: o.results, build: build, resume: o.resume}
 	if o.report {
 		return report(os.Stdout, s)
 	}
@@ -112,12 +118,12 @@ func run(ctx context.Context, o options) (err error) {
 		return fmt.Errorf("the suite %s has no such test", o.suite.name)
 	}
 
-	where := setting{o.suite.program, o.ids, o.nodes}
+	where := setting{o.suite.program, o.ids, o.nodes, o.isolation}
 	results, err := s.results(where)
 	if err != nil {
 		return err
 	}
-	todo := slices.DeleteFunc(slices.Clone(chosen), func(name string) bool { return !o.again && results[name].State == passed })
+	todo := s.pending(where, chosen, results)
 	fmt.Printf("Running %d of %d tests. Results and logs: %s\n", len(todo), len(chosen), s.dir(where))
 	// A test that is not reached now must not count by an earlier pass.
 	earlier := maps.Clone(results)
@@ -134,10 +140,10 @@ func run(ctx context.Context, o options) (err error) {
 		}
 		runErr = errors.Join(runErr, s.saveLog(where, "kelp", b.logs()))
 	}
-	t := count(chosen, results)
+	t := count(chosen, results, o.isolation)
 	t.explain(os.Stdout)
 	fmt.Printf("%s: %d passed, %d failed, %d not run\n", o.suite.name, t.passed, len(t.failed), t.notRun())
-	if t.passed < len(chosen) {
+	if t.passed == 0 || t.passed+len(t.leftOut) < len(chosen) {
 		return errors.Join(runErr, errors.New("not every test passed"))
 	}
 	return runErr

@@ -7,8 +7,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
-	"kelp/internal/atomicfile"
+	"kelp/internal/sys/atomicfile"
 )
 
 type state string
@@ -26,8 +27,8 @@ type result struct {
 	State   state
 	Reason  string `json:",omitempty"`
 	Seconds float64
-	// Kelp is the version that was tested.
-	Kelp string
+	// Kelp is the version that was tested, and Build the ID of its file.
+	Kelp, Build string
 	// Failures counts the runs that failed, so that a later pass hides none.
 	Failures int
 }
@@ -49,9 +50,10 @@ func (o outcome) after(earlier result) result {
 
 // setting is what a result holds for. Suites with a test in common share it.
 type setting struct {
-	program program
-	ids     idMode
-	nodes   int
+	program   program
+	ids       idMode
+	nodes     int
+	isolation isolation
 }
 
 // listing is all that a program can run.
@@ -63,13 +65,29 @@ type listing struct {
 
 // store is a folder of results. Each test has its own files, so that shards
 // can run at once.
-type store string
-
-func (s store) dir(where setting) string {
-	return filepath.Join(string(s), fmt.Sprintf("%s-%s-%d", where.program, where.ids, where.nodes))
+type store struct {
+	root string
+	// build is the ID of the kelp under test. Other builds' results count only with resume.
+	build  string
+	resume bool
 }
 
-func (s store) listingPath(p program) string { return filepath.Join(string(s), string(p)+".json") }
+// buildID tells builds apart by their content, since all changes to one commit
+// have the same version.
+func buildID(program string) (string, error) {
+	data, err := os.ReadFile(program)
+	return fmt.Sprintf("%.6x", sha256.Sum256(data)), err
+}
+
+func (s store) dir(where setting) string {
+	name := fmt.Sprintf("%s-%s-%d", where.program, where.ids, where.nodes)
+	if where.isolation != "" {
+		name += "-" + string(where.isolation)
+	}
+	return filepath.Join(s.root, name)
+}
+
+func (s store) listingPath(p program) string { return filepath.Join(s.root, string(p)+".json") }
 
 func (s store) listing(p program) (l listing, err error) {
 	err = readJSON(s.listingPath(p), &l)
@@ -78,7 +96,7 @@ func (s store) listing(p program) (l listing, err error) {
 
 func (s store) saveListing(p program, l listing) error { return writeJSON(s.listingPath(p), l) }
 
-// results returns the results by their tests' names.
+// results returns the results that count, by their tests' names.
 func (s store) results(where setting) (map[string]result, error) {
 	files, err := os.ReadDir(s.dir(where))
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
@@ -93,9 +111,18 @@ func (s store) results(where setting) (map[string]result, error) {
 		if err := readJSON(filepath.Join(s.dir(where), f.Name()), &r); err != nil {
 			return nil, err
 		}
-		results[r.Name] = r
+		if s.resume || r.Build == s.build {
+			results[r.Name] = r
+		}
 	}
 	return results, nil
+}
+
+// pending returns those of the named tests that are to run.
+func (s store) pending(where setting, names []string, results map[string]result) []string {
+	return slices.DeleteFunc(slices.Clone(names), func(name string) bool {
+		return where.isolation.rulesOut(name) != "" || (s.resume && results[name].State == passed)
+	})
 }
 
 // fileName is the name, without an ending, of a test's result and log.
@@ -103,6 +130,7 @@ func fileName(test string) string { return fmt.Sprintf("%.6x", sha256.Sum256([]b
 
 // save records a result. The log is kept until the test next fails.
 func (s store) save(where setting, r result, log string) error {
+	r.Build = s.build
 	err := writeJSON(filepath.Join(s.dir(where), fileName(r.Name)+".json"), r)
 	if err != nil || r.State != failed {
 		return err

@@ -48,12 +48,19 @@ var sliceNames = strings.Split(strings.TrimSpace(sliceFile), "\n")
 // sliceSuite has no row in the report, since its tests are in other suites.
 const sliceSuite = "slice"
 
+// widerSuite has the tests that any cluster should be able to run, beyond conformance.
+const widerSuite = "wider"
+
 var suites = []suite{
 	{name: "conformance", program: e2e, nodes: 2, procs: 12, wants: func(t test) bool { return t.has("[Conformance]") }},
 	{name: "node", program: e2e, nodes: 2, procs: 12, blocks: 32, wants: nodeConformance},
 	{name: "userns", program: e2e, nodes: 2, procs: 4, blocks: 32, wants: func(t test) bool { return t.has("UserNamespaces") }},
 	{name: "netpol", program: e2e, nodes: 2, procs: 3, wants: func(t test) bool {
 		return t.has("[sig-network] Netpol") && !t.has("[Feature:Windows]")
+	}},
+	{name: widerSuite, program: e2e, nodes: 2, procs: 12, blocks: 32, wants: func(t test) bool {
+		return !t.has("[Conformance]", "[NodeConformance]", "[Serial]", "[Disruptive]", "[Slow]", "[Flaky]", "[Feature:", "[Alpha]",
+			"[Driver:", "CSI Mock", "[sig-windows]", "[sig-cloud-provider")
 	}},
 	// The rest of this program's tests are also e2e.test's.
 	{name: "kubelet", program: e2eNode, nodes: 1, procs: 8, blocks: 32, wants: func(t test) bool {

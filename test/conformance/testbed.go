@@ -6,13 +6,14 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"syscall"
 	"time"
 
-	"kelp/internal/layout"
+	"kelp/internal/contract/nodefs"
 	"kelp/test/registry"
 	"kelp/test/testhost"
 )
@@ -60,8 +61,10 @@ func newTestbed(ctx context.Context, o options) (*testbed, error) {
 	if o.suite.program.inNode() {
 		up = append(up, "--mount", b.user.Path(work)+":/"+work)
 	}
-	_, err = b.user.Run(ctx, "kelp", up...)
-	return b, err
+	if _, err = b.user.Run(ctx, "kelp", up...); err != nil {
+		return b, err
+	}
+	return b, b.forceIsolation(ctx)
 }
 
 // idleKubelet keeps the kubelet from removing critest's pods as orphans: it
@@ -86,6 +89,9 @@ func (b *testbed) furnish(ctx context.Context) error {
 	for _, name := range []string{"registry.k8s.io", "k8s.gcr.io", "gcr.io"} {
 		config += fmt.Sprintf("    %s: {mirrors: [\"https://%s\"], ca: ca.crt}\n", name, b.registry.TLS)
 	}
+	if b.isolation == "annotated" {
+		config += "gvisor:\n  userNamespaceAnnotation: {enabled: true}\n"
+	}
 	var errs []error
 	switch b.suite.program {
 	case critest:
@@ -98,9 +104,11 @@ func (b *testbed) furnish(ctx context.Context) error {
 			b.user.WriteFile(filepath.Join(work, "manifests", ".keep"), "", 0o644),
 		)
 	}
-	errs = append(errs,
+	// A test copies it into a pod, so it cannot be kelp's own.
+	kubectl, err := exec.LookPath("kubectl")
+	errs = append(errs, err,
 		b.user.Install(b.kelp, "kelp"),
-		b.user.WriteFile("bin/kubectl", "#!/bin/sh\nexec kelp kubectl \"$@\"\n", 0o755),
+		b.user.Install(kubectl, "kubectl"),
 		b.user.WriteFile("ca.crt", b.registry.CA, 0o644),
 		b.user.WriteFile("kelp.yaml", config, 0o644),
 	)
@@ -184,7 +192,7 @@ func (b *testbed) test(ctx context.Context, description string, names []string) 
 
 // programFlags tell the suite's program where the cluster is.
 func (b *testbed) programFlags(ctx context.Context) ([]string, error) {
-	runtime := "unix://" + layout.ContainerdSocket
+	runtime := "unix://" + nodefs.ContainerdSocket
 	switch b.suite.program {
 	case critest:
 		return []string{"--runtime-endpoint=" + runtime, "--image-endpoint=" + runtime}, nil
@@ -196,10 +204,10 @@ func (b *testbed) programFlags(ctx context.Context) ([]string, error) {
 			kubectl create token tests --duration 24h`)
 		return []string{
 			"--start-services=false", "--prepull-images=false", "--system-spec-file=" + systemSpec, "--container-runtime-endpoint=" + runtime,
-			"--dns-domain=" + layout.ClusterDomain, fmt.Sprintf("--host=https://127.0.0.1:%d", layout.APIPort), "--bearer-token=" + strings.TrimSpace(token),
+			"--dns-domain=" + nodefs.ClusterDomain, fmt.Sprintf("--host=https://127.0.0.1:%d", nodefs.APIPort), "--bearer-token=" + strings.TrimSpace(token),
 		}, err
 	default:
-		return []string{"--kubeconfig=" + b.user.Path(".kube/config"), "--kubectl-path=" + b.user.Path("bin/kubectl")}, nil
+		return []string{"--kubeconfig=" + b.user.Path(".kube/config"), "--kubectl-path=" + b.user.Path("bin/kubectl"), "--num-nodes=" + strconv.Itoa(b.nodes)}, nil
 	}
 }
 

@@ -18,7 +18,7 @@ import (
 	"testing"
 	"time"
 
-	"kelp/internal/payload"
+	"kelp/internal/host/payload"
 	"kelp/test/images"
 	"kelp/test/testhost"
 )
@@ -152,6 +152,7 @@ func unpackPayload(t *testing.T, file, dir string) {
 	archive, err := payload.Open(file)
 	check(t, err)
 	defer archive.Close()
+	archive.WithBuilder = true
 	unpacked, err := archive.Ensure(t.Context(), dir, func() {})
 	check(t, err)
 	defer unpacked.Lock.Close()

@@ -58,13 +58,6 @@ func TestBadSettingsAreRefusedBeforeAnythingStarts(t *testing.T) {
 	}
 }
 
-func TestRootIsRefused(t *testing.T) {
-	t.Parallel()
-	root := terminal{newHost(t).Root(), t}
-	root.fails(kelpBinary+" up", "root", "ordinary user")
-	root.equals("ls -A", "tmp")
-}
-
 // One user's first start goes wrong in every way, and then goes right.
 func TestTroubledStart(t *testing.T) {
 	t.Parallel()

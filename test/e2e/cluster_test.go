@@ -182,7 +182,7 @@ type componentStatus struct {
 
 func (s terminal) status() (status clusterStatus) {
 	s.t.Helper()
-	s.decode("kelp status -o json || true", &status)
+	s.decode("kelp status -o json", &status)
 	return status
 }
 

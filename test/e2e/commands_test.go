@@ -39,7 +39,7 @@ func TestCommandsOnARunningCluster(t *testing.T) {
 	s.prints("kelp list", "kelp", "running")
 
 	status := s.status()
-	s.prints("kelp status", "running", status.APIServer)
+	s.prints("kelp status | tr -s ' '", "State: running", status.APIServer)
 	for name := range strings.FieldsSeq("keeper agent init containerd control-plane node") {
 		c := s.component(name)
 		if _, err := os.Stat(s.Host.ProcDir(c.PID)); err != nil || c.State != "running" || c.Restarts != 0 {

@@ -56,6 +56,17 @@ func TestControlPlanes(t *testing.T) {
 		ann.run(upCommand)
 		ann.equals(all, fmt.Sprint(len(written)))
 	})
+	cy.step("a node that joined names what it has lost", func(cy terminal) {
+		data := dataDir(cy.Host.Name)
+		cy.run("kelp down")
+		cy.refusesDamage("rm", data+"/lib/etcd/member", "join again")
+		// Without its own mark, it learns of the loss from the others.
+		cy.run("rm " + data + "/lib/kelp/etcd-served")
+		cy.refusesDamage("rm", data+"/lib/etcd/member", "join again")
+		// They also have its keys.
+		cy.run("truncate -s 100 " + data + "/lib/kelp/pki/etcd-ca.key; " + upCommand)
+		cy.equals(all, fmt.Sprint(len(written)))
+	})
 	ann.step("two leave, and the last goes on", func(ann terminal) {
 		for _, s := range []terminal{cy, bob} {
 			if r := s.in(ann.t).try("kelp delete --yes"); r.code != 0 || strings.Contains(r.stderr, "could not leave") {

@@ -11,7 +11,7 @@ import (
 	"kelp/test/testhost"
 )
 
-// The drivers' rules are tested without a cluster, in internal/net/uplink.
+// The drivers' rules are tested without a cluster, in internal/host/net/uplink.
 
 // servePage serves the client's address on port 80 of a new host.
 func servePage(t *testing.T) *testhost.Host {
@@ -28,7 +28,7 @@ func servePage(t *testing.T) *testhost.Host {
 	return host
 }
 
-// reachesOutside pulls an image, and fetches a page by name from a pod.
+// reachesOutside pulls an image, and fetches a page by name from a pod. The host itself stays closed.
 func (s terminal) reachesOutside(driver string) {
 	s.t.Helper()
 	outside := servePage(s.t)
@@ -36,6 +36,9 @@ func (s terminal) reachesOutside(driver string) {
 	s.startPod("client", "registry.test/toolbox:1")
 	s.eventually("kubectl exec client -- wget -qO- "+outside.DNSName(), "hello "+s.Host.IPv4.String())
 	s.equals("kelp status -o json | jq '.flows.limit > 0'", "true")
+	serveNetWhoami(s.t, s.Host, "", netWhoamiPort)
+	check(s.t, netDenied(closedPort, s.startNetPods("prober")[0], s, netWhoamiPort, s.Host.IPv4))
+	s.prints("kelp status", "add 7008 to network.hostLoopbackPorts")
 }
 
 func TestPastaDriver(t *testing.T) {

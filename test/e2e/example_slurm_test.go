@@ -131,11 +131,14 @@ func TestExampleSlurm(t *testing.T) {
 	archive, err := images.Toolbox.Archive(t.Context(), images.DockerArchive, "docker.io/library/busybox:1.37")
 	check(t, err)
 	check(t, s.CopyFile(archive, "busybox.tar"))
-	s.run(`sed 's/echo "rank.*"/exec sleep 86399/' slurm/job.yaml >slurm/endless.yaml`)
+	s.run(`sed 's/echo "rank.*"/echo "so far on $NODE"; exec sleep 86399/' slurm/job.yaml >slurm/endless.yaml
+		sed 's/echo "rank/[ $JOB_COMPLETION_INDEX != 1 ] || { yes $(seq -s x 300) | head -n 12000; sleep 12; }; &/' slurm/job.yaml >slurm/wordy.yaml
+		printf 'apiVersion: kelp/v1\nmounts: [{host: job.yaml, node: /job.yaml}]\nkubelet: {config: {maxPods: 50}}\n' >slurm/kelp.yaml`)
 
 	s.step("a Job runs on every node", func(s terminal) {
-		s = hosts.submit(s, "slurm/job.yaml busybox.tar")
+		s = hosts.submit(s.with("KELP_CONFIG=slurm/kelp.yaml"), "slurm/wordy.yaml busybox.tar")
 		hosts.awaitClean(s, "COMPLETED")
+		s.equals("grep -c '] 1x2x.*x300$' slurm-$JOB.out", "12000") // Past the 10 MiB at which logs are rotated.
 		for i, host := range hosts {
 			s.prints("cat slurm-$JOB.out", fmt.Sprintf("rank %d on ", i), " on "+host.Host.Name+"\n")
 		}
@@ -160,6 +163,9 @@ func TestExampleSlurm(t *testing.T) {
 			s = hosts.submit(s, "slurm/endless.yaml busybox.tar")
 			for _, host := range hosts {
 				host.in(s.t).eventually("pgrep -xf 'sleep 86399'")
+			}
+			for _, host := range hosts {
+				s.eventually("cat slurm-$JOB.out", "so far on "+host.Host.Name+"\n")
 			}
 			s.run(c.stop)
 			hosts.awaitClean(s, c.state)

@@ -1,7 +1,7 @@
 # The tests of examples/, which are too heavy for make test. The Makefile includes this file.
 
 # Debian's Prometheus cannot discover Kubernetes nodes, so conda-forge's is tested too.
-CONDA_PROMETHEUS := $(TOOLS)-prometheus/bin/prometheus
+CONDA_PROMETHEUS := $(CACHE)/prometheus/bin/prometheus
 
 .PHONY: test-prometheus test-slurm
 test-prometheus: RUN = TestExamplePrometheus
@@ -12,5 +12,7 @@ test-prometheus test-slurm: bin/kelp test-tools
 
 $(CONDA_PROMETHEUS):
 	if command -v micromamba >/dev/null; then \
-		micromamba create --yes --quiet --prefix '$(TOOLS)-prometheus' --override-channels --channel conda-forge prometheus; \
+		micromamba create --yes --quiet --prefix '$(CACHE)/prometheus' --override-channels --channel conda-forge prometheus; \
+	else \
+		echo "micromamba is not installed, so conda-forge's Prometheus is not tested" >&2; \
 	fi

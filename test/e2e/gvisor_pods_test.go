@@ -102,13 +102,8 @@ volumes: [{name: scratch, emptyDir: {}}, {name: settings, configMap: {name: sett
 		s.awaitEvent("tuned", "net.ipv4.tcp_syncookies", "takes no sysctls")
 	})
 	s.step("the annotation needs the switch", func(s terminal) {
-		r := s.try(`kubectl apply -f - <<<"$1"`, gvisorPod{"asks", "true", idleContainer}.String())
-		if !strings.Contains(r.stderr, "gvisor.userNamespaceAnnotation.enabled") {
-			s.t.Errorf("%v\nwant a warning that names the switch", r)
-		}
-		s.await("--for=condition=Ready pod/asks")
-		if root := s.sandboxRoot("asks"); root != 0 {
-			s.t.Errorf("the sandbox's root is ID %d, want the node's root", root)
-		}
+		s.fails("kubectl apply -f - <<'EOF'\n"+gvisorPod{"asks", "true", idleContainer}.String()+"EOF", "gvisor.userNamespaceAnnotation.enabled")
+		s.apply(gvisorPod{"almost", "True", idleContainer}.String())
+		s.awaitEvent("almost", "NoUserNamespace", `unless its value is "true"`)
 	})
 }

@@ -19,12 +19,27 @@ containers:
   volumeMounts: [{name: scratch, mountPath: /scratch}, {name: secret, mountPath: /secret}]
 volumes: [{name: scratch, emptyDir: {}}, {name: secret, secret: {secretName: key, defaultMode: 0400}}]`
 
+// mountsOfTheUser is a pod with single files of the user's as mounts, and a folder.
+const mountsOfTheUser = `containers:
+- name: main
+  image: registry.test/toolbox:1
+  volumeMounts:
+  - {name: file, mountPath: /file}
+  - {name: folder, mountPath: /part, subPath: file}
+  - {name: folder, mountPath: /open, subPath: open}
+  - {name: folder, mountPath: /closed, subPath: closed}
+volumes: [{name: file, hostPath: {path: /mnt/file}}, {name: folder, hostPath: {path: /mnt/folder}}]`
+
 func TestGVisorUserNamespaces(t *testing.T) {
 	t.Parallel()
 	const block = 65536
 	s := newCluster(t, clusterSpec{
 		user:   testhost.UserOptions{SubIDs: 6 * block},
 		config: "gvisor:\n  userNamespaceAnnotation: {enabled: true, poolSize: 3}\n",
+		flags:  "--mount ~/file:/mnt/file --mount ~/folder:/mnt/folder",
+		prepare: func(s terminal) {
+			s.run("mkdir folder; echo public >folder/open; umask 077; echo private | tee file folder/file; mkdir folder/closed")
+		},
 	})
 	s.run("kubectl create secret generic key --from-literal key=hidden")
 	// roots checks that no two of the pods share a block, and that none has the node's.
@@ -48,6 +63,16 @@ func TestGVisorUserNamespaces(t *testing.T) {
 		}
 	}
 
+	s.step("the user's private files stay closed at the top of a mount", func(s terminal) {
+		s.apply(gvisorPod{"mounts", "true", mountsOfTheUser}.String())
+		s.await("--for=condition=Ready pod/mounts")
+		s.equals("kubectl exec mounts -- cat /open", "public")
+		for _, script := range []string{"cat /file", "echo more >>/file", "cat /part", "ls /closed", "echo more >>/open"} {
+			s.fails("kubectl exec mounts -- sh -c '"+script+"'", "Permission denied")
+		}
+		s.run("kubectl delete pod mounts")
+		s.awaitBlockCount(0, 5)
+	})
 	// The pool is the node's first three blocks. The pods with hostUsers: false take two of them.
 	s.step("both kinds, side by side", func(s terminal) {
 		s.apply(gvisorPod{"both", "true", "hostUsers: false\n" + keeper}.String() + gvisorPod{"field", "", "hostUsers: false\n" + keeper}.String())

@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"strings"
+	"syscall"
 	"testing"
 
 	"kelp/test/images"
@@ -60,13 +61,18 @@ containers: [{name: c, image: "localhost/toolbox:1"}]`)
 		check(s.t, err)
 		other := terminal{u, s.t}
 		// Test hosts share a kernel. On another machine, the socket leads nowhere.
-		const socket = ".local/share/kelp/clusters/kelp/nodes/kelp/control.sock"
+		// The keeper is held still, since it would make the socket again.
+		const socket = nodeDir + "/control.sock"
+		keeper := s.component("keeper").PID
+		check(s.t, s.Host.Signal(keeper, syscall.SIGSTOP))
 		s.run("mv " + socket + " aside")
 		other.prints("kelp status", "running on the host My_Laptop")
 		for _, command := range []string{"up", "down", "delete --yes"} {
 			other.fails("kelp "+command, "running on the host My_Laptop")
 		}
-		s.run("mv aside " + socket + "; kelp down")
+		s.run("mv aside " + socket)
+		check(s.t, s.Host.Signal(keeper, syscall.SIGCONT))
+		s.run("kelp down")
 		other.run(upCommand)
 		other.eventually("kubectl exec web -- timeout 5 wget -qO- http://web", "hello")
 		other.run("kelp delete --yes")
@@ -74,18 +80,30 @@ containers: [{name: c, image: "localhost/toolbox:1"}]`)
 	s.awaitNoProcess()
 }
 
+// mountWithFUSE shows a folder of the home at a new path. Like NFS, the mount
+// refuses to give a user's files away, and its server checks their modes itself.
+func (s terminal) mountWithFUSE(folder, at string) {
+	s.t.Helper()
+	s.run(`mkdir "$1"`, at)
+	admin(s).run(`mkdir /run/dev; mount -t tmpfs dev /run/dev; mknod -m 666 /run/dev/fuse c 10 229
+		mount --bind /run/dev/fuse /dev/fuse
+		echo user_allow_other >/etc/fuse.conf`)
+	s.run(`bindfs --chown-deny --chgrp-deny --xattr-none "$1" "$2" </dev/null >/dev/null 2>&1`, s.Path(folder), at)
+}
+
 func TestAHomeOnFUSE(t *testing.T) {
 	t.Parallel()
 	s := newUser(t, newHost(t), "ann", testhost.UserOptions{}).with("KELP_HOME=/tmp/net/kelp")
 	s.reportOnFailure()
 	s.fetchToolbox()
-	s.run("mkdir export /tmp/net")
-	// Like NFS, it refuses to give a user's files away.
-	admin(s).run(`mkdir /run/dev; mount -t tmpfs dev /run/dev; mknod -m 666 /run/dev/fuse c 10 229
-		mount --bind /run/dev/fuse /dev/fuse
-		bindfs --chown-deny --chgrp-deny --xattr-none "$1" /tmp/net </dev/null >/dev/null 2>&1`, s.Path("export"))
+	s.run("mkdir export")
+	s.mountWithFUSE("export", "/tmp/net")
 	s.prints(upCommand+" 2>&1", "copies its whole image", "KELP_HOME")
 	s.servesAPod("kelp")
+	if said := s.runsOddImage(); !strings.Contains(said, "open to their owner") {
+		t.Errorf("the load does not say that it has changed modes:\n%s", said)
+	}
+	s.fails("mkdir app; echo FROM scratch >app/Dockerfile; kelp build app", "cannot store those", "KELP_HOME")
 	s.run("kelp delete --yes")
 	s.equals("ls -A export/kelp/clusters export/kelp/tmp | grep -v : | xargs", "")
 }

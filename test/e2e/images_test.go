@@ -3,8 +3,12 @@
 package e2e
 
 import (
+	"bytes"
 	"encoding/base64"
 	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -72,7 +76,41 @@ images:
 	if _, ok := proxy.asked.Load(reg.Private); ok {
 		t.Error("the pull ignored NO_PROXY")
 	}
-	s.equals(fmt.Sprintf("kelp shell -- grep -rlF %s /var/log /var/lib/kelp || true", reg.Password), "")
+	// The search must find the password where it belongs, in either form.
+	for _, script := range []string{"cat .docker/config.json", "kelp shell -- cat /etc/kelp/settings.json"} {
+		if !holdsSecret([]byte(s.run(script)), reg.Password) {
+			t.Fatalf("the search misses the password in the output of: %s", script)
+		}
+	}
+	s.run("kelp down")
+	searched := 0
+	check(t, filepath.WalkDir(s.Path(stateDir+"/clusters"), func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.Type().IsRegular() {
+			return err
+		}
+		data, err := os.ReadFile(path)
+		if holdsSecret(data, reg.Password) {
+			t.Errorf("the password is on disk, in %s", path)
+		}
+		if entry.Name() == "containerd.log" && bytes.Contains(data, []byte(reg.Private)) {
+			searched++
+		}
+		return err
+	}))
+	if searched == 0 {
+		t.Error("the search did not reach the log of the pull")
+	}
+}
+
+// holdsSecret finds a secret as it is, and at each of the three places that it
+// can have in base64.
+func holdsSecret(data []byte, secret string) bool {
+	forms := []string{secret}
+	for skip := range 3 {
+		whole := []byte(secret[skip:][:(len(secret)-skip)/3*3])
+		forms = append(forms, base64.StdEncoding.EncodeToString(whole), base64.URLEncoding.EncodeToString(whole))
+	}
+	return slices.ContainsFunc(forms, func(form string) bool { return bytes.Contains(data, []byte(form)) })
 }
 
 // saveImage puts an image in the user's home, as docker save would. It is the

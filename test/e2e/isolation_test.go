@@ -4,7 +4,9 @@ package e2e
 
 import (
 	"crypto/rand"
+	"encoding/base64"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -72,7 +74,8 @@ volumes: [{name: root, hostPath: {path: /}}]`)
 	}
 
 	// In the node's own mount namespace too, and after asking for write access.
-	for _, dir := range []string{"/kelp/payload", "/mnt/reference", "/kelp/mounts/1"} {
+	staged := s.run("kelp shell -- sh -c 'dirname $(ls /kelp/mounts/*/manual)'")
+	for _, dir := range []string{"/kelp/payload", "/mnt/reference", staged} {
 		for _, enter := range []string{"chroot /host", "nsenter -t 1 -m"} {
 			s.fails(fmt.Sprintf("kubectl exec admin -- %s sh -c 'mount -o remount,bind,rw %s; touch %[2]s/written'", enter, dir), "Read-only file system")
 		}
@@ -129,9 +132,8 @@ func TestSecretsAreEncryptedAtRest(t *testing.T) {
 	s.run("kubectl create secret generic secret --from-literal value=$2; kubectl create configmap public --from-literal value=$1", public, secret)
 	// The later ConfigMap shows that the search would have found the Secret.
 	s.eventually("kelp shell -- grep -rl "+public+" /var/lib/etcd", "/var/lib/etcd/")
-	if r := s.try("kelp shell -- grep -rl " + secret + " /var/lib/etcd"); r.stdout != "" {
-		t.Errorf("the Secret is in plain text in\n%s", r.stdout)
-	}
+	encoded := base64.StdEncoding.EncodeToString([]byte(secret))
+	s.equals(fmt.Sprintf(`kelp shell -- sh -c 'grep -rl -e %s -e %s /var/lib/etcd; echo "grep ended with $?"'`, secret, encoded), "grep ended with 1")
 }
 
 func TestAnotherUserReachesNothing(t *testing.T) {
@@ -146,7 +148,9 @@ func TestAnotherUserReachesNothing(t *testing.T) {
 	}
 	// The API is closed to another user even with the owner's own key.
 	other.write("borrowed", s.run("kelp kubeconfig"))
-	other.fails("kubectl --kubeconfig borrowed get --raw /version")
+	if r := other.fails("kubectl --kubeconfig borrowed get --raw /version"); !regexp.MustCompile("connection reset|broken pipe|EOF").MatchString(r.stderr) {
+		t.Errorf("%v\nwant the connection to be cut", r)
+	}
 	s.run("kubectl --kubeconfig <(kelp kubeconfig) get --raw /version")
 
 	// The state folder protects itself in a home that others can read.

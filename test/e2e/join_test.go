@@ -133,8 +133,9 @@ spec:
 		if watch.wait() < 0 {
 			ann.t.Error("the watch went on")
 		}
-		cy.eventually("! " + fetch)
-		cy.fails("kelp up", "no longer a member", "kelp down")
+		cy.eventually(connectFrom("kelp shell --", bobsPod), "timed out")
+		ann.awaitReach("at-ann", "at-bob")
+		cy.fails("kelp up", "no longer a member", "join again")
 		cy.run("kelp down")
 		cy.fails("kelp up", "no longer a member", "join again")
 		cy.join("")

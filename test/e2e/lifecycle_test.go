@@ -11,12 +11,14 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"kelp/test/images"
+	"kelp/test/testhost"
 )
 
 const database = `apiVersion: v1
@@ -89,7 +91,7 @@ func TestLifecycle(t *testing.T) {
 		keeper := s.component("keeper")
 		s.run(upCommand)
 		r := s.try(upCommand + " --config kelp.yaml --mount ~/project:/mnt/elsewhere")
-		if !containsAll(r.stderr, []string{"mounts", "kelp down"}) {
+		if r.code != 0 || !containsAll(r.stderr, []string{"mounts", "kelp down"}) {
 			s.t.Errorf("%v\nwant it to name the setting and the restart", r)
 		}
 		if now := s.component("keeper"); now != keeper {
@@ -184,7 +186,8 @@ func TestLifecycle(t *testing.T) {
 func (s terminal) killEverything() {
 	s.t.Helper()
 	waitFor(s.t, func() error {
-		left := s.processes()
+		// bindfs stands for a file server, which is another machine.
+		left := slices.DeleteFunc(s.processes(), func(p testhost.Process) bool { return len(p.Args) > 0 && p.Args[0] == "bindfs" })
 		for _, p := range left {
 			if err := s.Host.Signal(p.PID, syscall.SIGKILL); !errors.Is(err, os.ErrProcessDone) {
 				check(s.t, err)

@@ -66,15 +66,15 @@ func runOnNetwork(m *testing.M) (err error) {
 }
 
 // installTool puts a stock program on every user's PATH: the one that
-// `make test-tools` fetched, or else the machine's.
+// `make test-tools` built, or else the machine's.
 func installTool(name string) error {
 	cache, _ := os.UserCacheDir()
-	path, err := exec.LookPath(filepath.Join(cache, "kelp", "tools", "bin", name))
+	path, err := exec.LookPath(filepath.Join(cache, "kelp", "bin", name))
 	if err != nil {
 		path, err = exec.LookPath(name)
 	}
 	if err != nil {
-		return fmt.Errorf("`make test-tools` installs %s: %w", name, err)
+		return fmt.Errorf("`make test-tools` builds %s: %w", name, err)
 	}
 	_, err = lan.Install(path, name)
 	return err

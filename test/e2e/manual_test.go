@@ -22,9 +22,16 @@ const patientCurl = "curl() { until command curl --fail \"$@\"; do sleep 0.2; do
 // they print.
 func (s terminal) follow(page, heading string) string {
 	s.t.Helper()
+	return s.followUntil(page, heading, "\x00")
+}
+
+// followUntil is follow that ends at a later heading.
+func (s terminal) followUntil(page, heading, end string) string {
+	s.t.Helper()
 	text, err := os.ReadFile("../../" + page)
 	check(s.t, err)
 	_, rest, _ := strings.Cut(string(text), heading+"\n")
+	rest, _, _ = strings.Cut(rest, end+"\n")
 	var out []string
 	for _, block := range shellBlock.FindAllStringSubmatch(rest, -1) {
 		out = append(out, s.run(patientCurl+block[1]))
@@ -50,4 +57,29 @@ func TestCommandsOfTheManual(t *testing.T) {
 	if out := s.follow("docs/guide.md", "# Guide"); !containsAll(out, []string{"pod/app condition met", "my own site", ".tar.gz"}) {
 		t.Errorf("the guide's commands printed:\n%s", out)
 	}
+}
+
+// writeSite gives the user a Dockerfile that serves the file index.html on port 8080.
+func (s terminal) writeSite(base, page string) {
+	s.write("Dockerfile", "FROM "+base+"\nCOPY index.html /site/\nCMD trap exit TERM; httpd -f -p 8080 -h /site & wait\n")
+	s.write(".dockerignore", "*\n!index.html\n")
+	s.write("index.html", page)
+}
+
+func TestTheManualsBuildAndCIJob(t *testing.T) {
+	t.Parallel()
+	s := newUser(t, newHost(t), "ann", ordinary)
+	// kind's file has no place for the test registry's CA.
+	s.write("ca.crt", reg.CA)
+	s = s.with("SSL_CERT_FILE=" + s.Path("ca.crt"))
+	s.writeSite(reg.TLS+"/toolbox:1", "my own site")
+	s.write("kind.yaml", "{kind: Cluster, apiVersion: kind.x-k8s.io/v1alpha4}")
+	if out := s.follow("docs/kind.md", "## A CI job"); !strings.Contains(out, "my own site") {
+		t.Errorf("the job printed:\n%s", out)
+	}
+	s.awaitNoProcess()
+	s.reportOnFailure()
+	s.run(upCommand)
+	s.followUntil("docs/building.md", "## kelp build", "## The registry")
+	s.eventually("kubectl exec deployment/app -- cat /site/index.html", "my own site")
 }

@@ -60,13 +60,13 @@ func TestMesh(t *testing.T) {
 		ann.awaitEvent("there", "ClientAddressLost")
 		awaitAnswer(ann.t, outside, bob.Host.IPv4, 30009, "here", anyClient)
 		awaitAnswer(ann.t, outside, bob.Host.IPv4, 30008, "there", outside.IPv4)
-		check(ann.t, netAnswers(outside, 30008, ann.Host.IPv4))
+		check(ann.t, droppedBehindPort.check(netProbe{outside, ann.Host.IPv4, 30008}, netProbe{outside, bob.Host.IPv4, 30008}))
 	})
 	ann.step("policies hold across nodes", func(ann terminal) {
 		ann.netPolicy("there", `podSelector: {matchLabels: {run: there}}, policyTypes: [Ingress, Egress],
 			ingress: [{from: [{podSelector: {matchLabels: {run: here}}}]}], egress: [{to: [{podSelector: {matchLabels: {run: here}}}]}]`)
 		waitFor(ann.t, func() error {
-			return errors.Join(netAnswers(stranger, netWhoamiPort, far.addrs...), netAnswers(far, netWhoamiPort, stranger.addrs...))
+			return errors.Join(netDenied(dropped, stranger, near, netWhoamiPort, far.addrs...), netDenied(dropped, far, near, netWhoamiPort, stranger.addrs...))
 		})
 		for i := range far.addrs {
 			awaitAnswer(ann.t, near, clusterIPs[i], 7080, "there", near.addrs[i])

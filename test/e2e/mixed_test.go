@@ -119,7 +119,8 @@ func TestMixedCluster(t *testing.T) {
 		}
 		s.prints("kelp status", "does not enforce NetworkPolicy")
 		s.fails("kelp kubectl get nodes", "worker")
-		s.run("! grep -rqs secretoftoken123 " + stateDir + "/clusters")
+		// Some files belong to subordinate IDs, so only a match shows that the search works.
+		s.run("grep -rqs 'BEGIN CERTIFICATE' $1; ! grep -rqs secretoftoken123 $1", stateDir+"/clusters")
 		admin.in(s.t).equals(`kubectl get nodes -l kelp/rootless=true -o 'jsonpath={.items[*].status.addresses[*].address} {.items[*].status.nodeInfo.runningInUserNamespace}'`,
 			fmt.Sprintf("%s %s true", s.Host.IPv4, node))
 	})
@@ -174,14 +175,14 @@ template: {metadata: {labels: {k8s-app: kube-proxy}}, spec: {hostNetwork: true, 
 		admin.eventually(fetchFrom("rootless", guarded), "guarded "+rootless)
 		admin.apply(`{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: guard},
 spec: {podSelector: {matchLabels: {run: guarded}}, ingress: [{from: [{podSelector: {matchLabels: {run: rootful}}}]}]}}`)
-		admin.eventually("! " + fetchFrom("rootless", guarded))
+		admin.eventually(connectFrom("kubectl exec rootless --", guarded), "timed out")
 		admin.eventually(fetchFrom("rootful", guarded), "guarded "+rootful)
 
 		const routes = "kelp shell -- ip route show dev vxlan0 | wc -l | sed 's/.*/<&>/'"
 		ann.in(s.t).prints(routes, "<2>")
 		admin.run("kubectl delete node " + s.Host.Name)
 		ann.in(s.t).eventually(routes, "<1>")
-		s.eventually("kelp status || true", "its Node was deleted")
+		s.eventually("kelp status", "its Node was deleted")
 		if slices.ContainsFunc(s.processes(), func(p testhost.Process) bool { return p.Args[0] == "server" }) {
 			s.t.Fatal("the deleted node's pod still runs")
 		}

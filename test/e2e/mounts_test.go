@@ -20,7 +20,8 @@ func TestMountsThatOverlapAndAClusterLeftInDisorder(t *testing.T) {
 		},
 	})
 	s.run("kelp shell -- touch /p/file")
-	for _, command := range []string{"touch /p/sub/locked/file", "touch /kelp/mounts/0/sub/locked/file"} {
+	staged := s.run("kelp shell -- sh -c 'ls -d /kelp/mounts/*/sub/locked'")
+	for _, command := range []string{"touch /p/sub/locked/file", "touch " + staged + "/file"} {
 		s.fails("kelp shell -- "+command, "Read-only")
 	}
 	s.fails("kelp shell -- mv /p/sub /p/moved", "busy")
@@ -29,8 +30,9 @@ func TestMountsThatOverlapAndAClusterLeftInDisorder(t *testing.T) {
 	s.step("a command that reads no input ends with its client", func(s terminal) {
 		client := s.start("yes | kelp shell -- sh -c 'echo running; exec sleep 4321'")
 		client.await("running")
+		s.eventually("kelp shell -- ps", "sleep 4321")
 		check(s.t, client.SignalGroup(syscall.SIGINT))
-		s.eventually("kelp shell -- ps | grep -c 'sleep [4]321' || true", "0")
+		s.eventually(`processes=$(kelp shell -- ps); [[ $processes != *"sleep 4321"* ]]`)
 	})
 
 	s.run("rmdir project/data; ln -s .. project/data") // As a pod could, through /p.
@@ -45,6 +47,6 @@ webhooks:
   admissionReviewVersions: [v1]
   sideEffects: None`)
 	s.run("kelp down")
-	s.fails("kelp up", "goes through the link", "project/data")
-	s.prints(upCommand+" --mount ~/project:/p 2>&1", "gave up waiting for the built-in objects", "gone.example.com", "node.kubernetes.io/unschedulable")
+	s.fails("kelp up", "goes through the link", "project/data", "--unmount /d")
+	s.prints(upCommand+" --unmount /d 2>&1", "gave up waiting for the built-in objects", "gone.example.com", "node.kubernetes.io/unschedulable")
 }

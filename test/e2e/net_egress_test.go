@@ -134,6 +134,13 @@ func TestNetHostLoopback(t *testing.T) {
 		awaitAnswer(t, s, loopback, unlisted, s.Host.Name, loopback)
 		awaitFailure(t, pod, host, unlisted, syscall.ECONNREFUSED)
 	}
+	// The host's other addresses have the same ports open.
+	for _, own := range hostAddrs(s.Host) {
+		serveNetWhoami(t, s.Host, own.String(), netWhoamiPort)
+		serveNetWhoami(t, s.Host, own.String(), unlisted)
+		check(t, closedPort.check(netProbe{pod, own, unlisted}, netProbe{pod, own, netWhoamiPort}))
+		awaitAnswer(t, s, own, unlisted, s.Host.Name, own)
+	}
 }
 
 func TestNetDualStackServices(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"sync"
 	"syscall"
@@ -83,8 +84,8 @@ func TestNetFaults(t *testing.T) {
 		check(s.t, testhost.Partition(far, s.Host))
 		done := make(chan error, 1)
 		go func() { done <- echoAll(conns, 16<<20) }()
-		if _, err := netDial(web, "tcp", far.IPv4, netEchoPort, 2*time.Second); err == nil {
-			s.t.Error("a pod connected to a host that is cut off")
+		if _, err := netDial(web, "tcp", far.IPv4, netEchoPort, 2*time.Second); !os.IsTimeout(err) {
+			s.t.Errorf("a pod's connect to a host that is cut off should get no answer: %v", err)
 		}
 		if len(done) > 0 {
 			s.t.Fatalf("the transfers ended during the partition: %v", <-done)
@@ -164,11 +165,11 @@ func TestNetFaults(t *testing.T) {
 		// The port opens only once the new process has taken over.
 		s.netService("late", "web", 17008, "type: LoadBalancer")
 		waitFor(s.t, func() error {
-			check(s.t, netAnswers(web, netWhoamiPort, closed.addrs...))
+			check(s.t, netDenied(dropped, web, closed, netWhoamiPort, closed.addrs...))
 			_, err := netAsk(far, "tcp", s.Host.IPv4, 17008, netSilence)
 			return err
 		})
-		check(s.t, netAnswers(web, netWhoamiPort, closed.addrs...))
+		check(s.t, netDenied(dropped, web, closed, netWhoamiPort, closed.addrs...))
 		check(s.t, echoAll(open, 1))
 	})
 

@@ -30,17 +30,17 @@ func TestNetPolicyIngress(t *testing.T) {
 		awaitAnswer(t, friend, to, netWhoamiPort, "web", anyClient)
 		awaitAnswer(t, web, to, netWhoamiPort, "web", anyClient)
 	}
-	check(t, netAnswers(stranger, netWhoamiPort, targets...))
-	check(t, netAnswers(foreigner, netWhoamiPort, targets...))
-	check(t, netAnswers(friend, netEchoPort, web.addrs...))
+	check(t, netDenied(dropped, stranger, friend, netWhoamiPort, targets...))
+	check(t, netDenied(dropped, foreigner, friend, netWhoamiPort, targets...))
+	check(t, netDenied(dropped, friend, web, netEchoPort, web.addrs...))
 	awaitAnswer(t, friendHost, s.Host.IPv4, 17011, "web", friendHost.IPv4)
-	check(t, netAnswers(strangerHost, 17011, s.Host.IPv4))
+	check(t, netDenied(droppedBehindPort, strangerHost, friendHost, 17011, s.Host.IPv4))
 
 	s.step("labels are followed", func(s terminal) {
 		s.run("kubectl label --overwrite pod/friend run=former; kubectl label --overwrite pod/stranger run=friend")
 		awaitAnswer(s.t, stranger, web.addrs[0], netWhoamiPort, "web", anyClient)
 		// A new socket can get the port of an earlier one, whose flow is still open.
-		waitFor(s.t, func() error { return netAnswers(friend, netWhoamiPort, targets...) })
+		waitFor(s.t, func() error { return netDenied(dropped, friend, stranger, netWhoamiPort, targets...) })
 	})
 	s.step("policies add up", func(s terminal) {
 		s.netPolicy("neighbours", "podSelector: {}, ingress: [{from: [{namespaceSelector: {matchLabels: {netpolicy: neighbour}}}]}]")
@@ -65,31 +65,22 @@ func TestNetPolicyEgress(t *testing.T) {
 
 	s.step("a pod is closed in from its first packet", func(s terminal) {
 		s.netPolicy("closed", "podSelector: {matchExpressions: [{key: run, operator: In, values: [early, client]}]}, policyTypes: [Egress]")
-		for name, want := range map[string]string{"early": "blocked", "free": far.Name} {
+		for name, want := range map[string]string{"early": "timed out", "free": far.Name} {
 			// Only the pod that must get no answer may be quick to give up.
-			seconds := map[string]int{"early": 1, "free": 120}[name]
-			script := fmt.Sprintf("nc -w %d %s 7008 </dev/null || echo blocked", seconds, far.IPv4)
+			seconds := map[string]int{"early": 5, "free": 120}[name]
+			script := fmt.Sprintf("nc -w %d %s 7008 </dev/null", seconds, far.IPv4)
 			s.run(`kubectl run "$1" --image registry.test/server:1 --restart Never --command -- sh -c "$2"`, name, script)
 			s.eventually("kubectl logs "+name, want)
 		}
 	})
-	// A dropped SYN times out, where a closed port would be refused.
-	dropped := func(s terminal, what string, err error) {
-		s.t.Helper()
-		if timeout, ok := err.(interface{ Timeout() bool }); !ok || !timeout.Timeout() {
-			s.t.Errorf("%s should be out of reach: %v", what, err)
-		}
-	}
 	s.step("from pods, the network, the node and the host", func(s terminal) {
-		check(s.t, netAnswers(client, netWhoamiPort, append(hostAddrs(far), web.addrs...)...))
-		_, err := netDial(client, "tcp", api, 443, netSilence)
-		dropped(s, "the API", err)
-		_, err = netDial(client, "tcp", node, 10250, netSilence)
-		dropped(s, "the kubelet", err)
-		_, err = netDial(client, "tcp", host, netWhoamiPort, netSilence)
-		dropped(s, "the host", err)
-		_, err = netDial(client, "tcp", dns, 53, netSilence)
-		dropped(s, "DNS", err)
+		const allowedOnHost = 7106
+		serveNetWhoami(s.t, s.Host, "127.0.0.1", allowedOnHost)
+		check(s.t, netDenied(dropped, client, web, netWhoamiPort, append(hostAddrs(far), web.addrs...)...))
+		check(s.t, netDenied(dropped, client, web, allowedOnHost, host))
+		check(s.t, netDenied(droppedTCP, client, web, 443, api))
+		check(s.t, netDenied(droppedTCP, client, web, 10250, node))
+		check(s.t, netDenied(droppedTCP, client, web, 53, dns))
 	})
 	s.step("the usual rule opens DNS and no more", func(s terminal) {
 		s.netPolicy("dns", `podSelector: {matchLabels: {run: client}}, policyTypes: [Egress], egress: [{to: [{
@@ -99,9 +90,9 @@ func TestNetPolicyEgress(t *testing.T) {
 		}
 		netConnect(s.t, client, "tcp", dns, 53)
 		server := s.netAddrs("-n kube-system endpointslices -l kubernetes.io/service-name=kube-dns", ".items[0].endpoints[0].addresses[0]")[0]
-		_, err := netDial(client, "tcp", server, 10250, netSilence)
-		dropped(s, "the kubelet, at the DNS server's address,", err)
-		check(s.t, netAnswers(client, netWhoamiPort, hostAddrs(far)...))
+		// The kubelet listens at every address of the node, the DNS server's too.
+		check(s.t, droppedTCP.check(netProbe{client, server, 10250}, netProbe{web, node, 10250}))
+		check(s.t, netDenied(dropped, client, web, netWhoamiPort, hostAddrs(far)...))
 	})
 	s.step("blocks and port ranges", func(s terminal) {
 		s.netPolicy("blocks", fmt.Sprintf(`podSelector: {matchLabels: {run: client}}, policyTypes: [Egress], egress: [
@@ -109,7 +100,7 @@ func TestNetPolicyEgress(t *testing.T) {
 			{to: [{ipBlock: {cidr: %s/32}}], ports: [{port: 6443}]}]`, far.IPv6, node))
 		awaitAnswer(s.t, client, far.IPv6, netWhoamiPort, far.Name, s.Host.IPv6)
 		netConnect(s.t, client, "tcp", api, 443)
-		check(s.t, netAnswers(client, netEchoPort, far.IPv6))
-		check(s.t, netAnswers(client, netWhoamiPort, far.IPv4))
+		check(s.t, netDenied(dropped, client, web, netEchoPort, far.IPv6))
+		check(s.t, netDenied(dropped, client, web, netWhoamiPort, far.IPv4))
 	})
 }

@@ -49,9 +49,12 @@ func TestNetPublishOnLoopback(t *testing.T) {
 		if err != nil || strings.Contains(seen, " 127.") {
 			t.Errorf("port %d: a client on the host must not pass for the pod's own loopback: %q, %v", port, seen, err)
 		}
-		check(t, netAnswers(bob, port, netLoopback))
+		check(t, netDenied(resetAtPort, bob, s, port, netLoopback))
 		awaitFailure(t, far, s.Host.IPv4, port, syscall.ECONNREFUSED)
 	}
+
+	s.eventually("kelp logs agent", "the client is another user's", "network.publishToAllUsers")
+	s.equals(`kelp status -o json | jq '.refusals[] | select(.reason == "OtherUser") | .count >= 6'`, "true")
 
 	s.step("and closes", func(s terminal) {
 		s.run("kubectl delete service/web pod/web")
@@ -144,7 +147,7 @@ func TestNetPublishOnTheNetwork(t *testing.T) {
 			for _, to := range hostAddrs(s.Host) {
 				awaitAnswer(s.t, friend, to, port, "web", anyClient)
 			}
-			check(s.t, netAnswers(stranger, port, hostAddrs(s.Host)...))
+			check(s.t, netDenied(resetAtPort, stranger, friend, port, hostAddrs(s.Host)...))
 		}
 	})
 	s.step("another class is left alone, and port 80 is mapped", func(s terminal) {

@@ -29,9 +29,6 @@ const (
 	netWhoamiPort = 7008
 )
 
-// netSilence is how long a test listens for what must not arrive.
-const netSilence = 500 * time.Millisecond
-
 var netTransports = []string{"tcp", "udp"}
 
 // dualStack is the cluster of the network tests that need settings but leave
@@ -41,7 +38,7 @@ var dualStack = &lazyCluster{spec: clusterSpec{
 	config: `network:
   dualStack: true
   portMappings: [{port: 80, hostPort: 8080}]
-  hostLoopbackPorts: [7008]
+  hostLoopbackPorts: [7008, 7106]
   denyEgress: [198.51.100.0/24]
   allowEgress: [198.51.100.2/32]
 `,
@@ -305,27 +302,6 @@ func awaitFailure(t *testing.T, from netPlace, to netip.Addr, port int, want err
 			return nil
 		})
 	}
-}
-
-// netAnswers is an error if any of the addresses answers, over TCP or UDP.
-func netAnswers(from netPlace, port int, addrs ...netip.Addr) error {
-	answers := make(chan error)
-	for _, to := range addrs {
-		for _, network := range netTransports {
-			go func() {
-				if got, _ := netAsk(from, network, to, port, netSilence); got != "" {
-					answers <- fmt.Errorf("%s to %s port %d was answered: %s", network, to, port, got)
-				} else {
-					answers <- nil
-				}
-			}()
-		}
-	}
-	var errs []error
-	for range len(addrs) * len(netTransports) {
-		errs = append(errs, <-answers)
-	}
-	return errors.Join(errs...)
 }
 
 func netRandom(size int) []byte {

@@ -38,11 +38,11 @@ func TestNodeMetricsNeedTheRightToTheKubelets(t *testing.T) {
 		s.fails(get+"get $OTHER /metrics/"+component, "Forbidden")
 		s.fails(get+"get wrong /metrics/"+component, "logged in")
 	}
-	s.equals(get+"get $READER /metrics/coredns | grep -cvE '^(# [A-Z]+ )?coredns_' || true", "0")
+	s.equals(get+"get $READER /metrics/coredns | sed -E 's/^(# [A-Z]+ )?coredns_.*/its own/' | sort -u", "its own")
 	s.fails(get+"get $READER /images", "Forbidden")
 }
 
-func TestImageLoadSaysWhenTheKubeletWouldPull(t *testing.T) {
+func TestALoadedImageRunsThoughTheKubeletHasPulledItToo(t *testing.T) {
 	t.Parallel()
 	s := sharedCluster(t)
 	im := images.Toolbox
@@ -53,7 +53,6 @@ func TestImageLoadSaysWhenTheKubeletWouldPull(t *testing.T) {
 	check(t, s.CopyFile(archive, "twice.tar"))
 
 	s.startPod("pulled", "registry.test/twice:1")
-	s.prints("kelp image load twice.tar 2>&1", "Note: the kubelet has pulled the same image from registry.test/twice")
-	s.run("kubectl run loaded --image localhost/twice:1 --image-pull-policy Never")
-	s.awaitEvent("loaded", "ErrImageNeverPull")
+	s.run("kelp image load twice.tar; kubectl run loaded --image localhost/twice:1 --image-pull-policy Never")
+	s.await("--for=condition=Ready pod/loaded")
 }

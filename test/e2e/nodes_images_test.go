@@ -18,7 +18,7 @@ func TestImageLoadReachesEveryNode(t *testing.T) {
 	all := []string{"kelp", "kelp-2", bob.Host.Name}
 	s = s.with("BOB=" + bob.Host.Name)
 	holders := func(s terminal, tag string, nodes ...string) string {
-		return s.run(`for node in "${@:2}"; do if kelp image list --node $node | grep -F "localhost/spread:$1 " >&2; then echo $node; fi; done | xargs`,
+		return s.run(`for node in "${@:2}"; do list=$(kelp image list --node $node); if [[ $list = *"localhost/spread:$1 "* ]]; then echo $node; fi; done | xargs`,
 			append([]string{tag}, nodes...)...)
 	}
 	wantOn := func(s terminal, tag, want string) {
@@ -51,7 +51,7 @@ func TestImageLoadReachesEveryNode(t *testing.T) {
 		bob.saveImage(images.OCIArchive, "localhost/spread:own", "own.tar")
 		bob.fails("kelp image load --node kelp own.tar", "is a worker")
 		bob.fails("kelp image list --node kelp", "is a worker")
-		bob.prints("kelp image load own.tar 2>&1", "localhost/spread:own", "only it has the images")
+		bob.prints("kelp image load own.tar 2>&1", "localhost/spread:own", "the other nodes' images stay as they are")
 
 		// Nor does a node take images with a worker's certificates, or with any token.
 		s.run("kubectl create clusterrolebinding mighty --clusterrole cluster-admin --serviceaccount default:default")

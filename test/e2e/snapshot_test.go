@@ -4,9 +4,11 @@ package e2e
 
 import (
 	"fmt"
+	"runtime"
 	"strings"
 	"testing"
 
+	"kelp/test/images"
 	"kelp/test/testhost"
 )
 
@@ -24,7 +26,7 @@ spec:
   securityContext: {runAsUser: 999, runAsGroup: 33}
   containers:
   - name: c
-    image: registry.test/toolbox:1
+    image: localhost/loaded:1
     command: [sh, -c, "trap exit TERM; umask 077; while sleep 0.1; do echo >>/claim/a; done"]
     volumeMounts: [{name: claim, mountPath: /claim}, {name: door, mountPath: /door}]
   volumes: [{name: claim, persistentVolumeClaim: {claimName: %[1]s}}, {name: door, secret: {secretName: door}}]
@@ -33,13 +35,17 @@ spec:
 func TestSnapshot(t *testing.T) {
 	t.Parallel()
 	ann := newCluster(t, clusterSpec{
-		config:  "userNamespaces: {idsPerPod: 2048}",
 		flags:   "--mount ~/project:/mnt/project",
 		prepare: func(s terminal) { s.write("project/work", "the user's own") },
 	})
 	ann.run(`kubectl create secret generic door --from-literal word=sesame
 		kubectl create --validate=false -f - <<<'{apiVersion: v1, kind: Node, metadata: {name: second}}'
-		kelp shell -- sh -c 'echo by hand >/data/file; chown 65534:7 /data/file; head -c 20000000 /dev/zero >/data/zeros'`)
+		kelp shell -- sh -c 'echo by hand >/data/file; chown 65534:7 /data/file; head -c 20000000 /dev/zero >/data/zeros'
+		kelp shell -- sh -c 'mkdir /var/log/app; echo logged >/var/log/app/log; truncate -s 50G /data/holes; echo end >>/data/holes'`)
+	archive, err := images.Toolbox.Archive(t.Context(), images.DockerArchive, "localhost/loaded:1")
+	check(t, err)
+	check(t, ann.CopyFile(archive, "loaded.tar"))
+	ann.run("kelp image load loaded.tar")
 	ann.apply(fmt.Sprintf(counter, "plain", true))
 	ann.apply(fmt.Sprintf(counter, "mapped", false))
 	for _, pod := range []string{"plain", "mapped"} {
@@ -49,15 +55,17 @@ func TestSnapshot(t *testing.T) {
 	uids, token := ann.run(objects), ann.run("kubectl create token default")
 
 	ann.step("save", func(s terminal) {
-		said := s.run("umask 0; kelp snapshot save --volumes full.kelp 2>&1")
+		said := s.run("umask 0; kelp snapshot save full.kelp 2>&1")
 		if !strings.Contains(said, "no volumes of second") || strings.Contains(said, "changed") {
 			s.t.Errorf("want a note on the other node, and none on changes:\n%s", said)
 		}
-		s.prints("kelp snapshot save objects.kelp 2>&1", "claims (2) are not in the snapshot")
+		s.prints("kelp snapshot save --volumes=false --images=false objects.kelp 2>&1", "claims (2) are not in the snapshot", "images (1) are not")
 		s.equals("stat -c %a full.kelp", "600")
-		s.equals("tar -tf full.kelp | grep -c 'project/work' || true; tar -tf objects.kelp | grep -c mine || true", "0\n0")
+		if full, objects := s.run("tar -tf full.kelp"), s.run("tar -tf objects.kelp"); !strings.Contains(full, "mine") || strings.Contains(full, "project/work") || strings.Contains(objects, "mine") || strings.Contains(objects, "images/") {
+			s.t.Errorf("want the claim's file unless it is left out, and never the mount's:\n%s\nand without:\n%s", full, objects)
+		}
 		lines := s.run("kubectl exec plain -- wc -l /claim/a")
-		s.eventually(fmt.Sprintf(`[ "$(kubectl exec plain -- wc -l /claim/a)" != %q ]`, lines))
+		s.eventually(fmt.Sprintf(`now=$(kubectl exec plain -- wc -l /claim/a); [ "$now" != %q ]`, lines))
 
 		s.fails("kelp snapshot save project", "not a regular file")
 		s.fails("kelp snapshot save "+stateDir+"/here", "state folder")
@@ -103,6 +111,7 @@ func TestSnapshot(t *testing.T) {
 			s.eventually("kubectl exec "+pod+read, "sesamesesame\n999:33 600")
 		}
 		s.equals("kelp shell -- stat -c %u:%g /data/file", "65534:7")
+		s.equals("kelp shell -- sh -c 'cat /var/log/app/log; stat -c %s /data/holes; tail -c 4 /data/holes'", "logged\n53687091204\nend")
 		s.equals("stat -c %u "+stateDir+"/clusters/kelp/nodes/kelp/data/lib/kelp/root/data/file", fmt.Sprint(s.FirstSubID+65533))
 		s.prints(fmt.Sprintf("kubectl create --validate=false -o jsonpath={.status.user.username} -f - <<<'"+
 			"{apiVersion: authentication.k8s.io/v1, kind: TokenReview, spec: {token: %s}}'", token), "system:serviceaccount:default:default")
@@ -116,4 +125,57 @@ func TestSnapshot(t *testing.T) {
 		s.equals(objects, uids)
 		s.eventually("kubectl exec plain"+read, "sesamesesame\n999:33 600")
 	})
+}
+
+func TestSnapshotOfSeveralNodes(t *testing.T) {
+	t.Parallel()
+	s := newCluster(t, clusterSpec{
+		config: "network: {denyEgress: [192.0.2.0/24]}\napiServer: {flags: {audit-policy-file: /audit/policy.yaml, audit-log-path: /tmp/audit.log}}",
+		flags:  "--nodes 2 --mount ~/audit:/audit:ro",
+		prepare: func(s terminal) {
+			s.write("audit/policy.yaml", "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: None}]")
+		},
+	})
+	s.saveImage(images.OCIArchive, "localhost/server:1", "server.tar")
+	s.run("kelp image load server.tar; kelp snapshot save --volumes whole.kelp")
+	const digest = `kelp image list -o json --node kelp-2 | jq -r '.[] | select(.name == "localhost/server:1") | .digest'`
+	loaded := s.eventually(digest, "sha256:")
+
+	s.saveImage(images.DockerArchive, "localhost/alone:1", "alone.tar")
+	s.run("kelp image load --node kelp-2 alone.tar")
+	s.fails("kelp snapshot save part.kelp", "kelp-2", "localhost/alone:1", "--other-nodes=false")
+	s.run("kelp --name kelp-2 shell -- touch /data/file")
+	s.fails("kelp snapshot save --images=false part.kelp", "kelp-2 has volumes (/data)", "--other-nodes=false")
+	s.run("test ! -e part.kelp; kelp snapshot save --volumes=false --images=false part.kelp")
+	s.prints("kelp snapshot save --other-nodes=false part.kelp 2>&1", "no volumes of kelp-2")
+
+	// It says so before the user deletes the cluster to make way.
+	s.fails("kelp snapshot restore whole.kelp", "audit-policy-file", "--mount "+s.Path("audit")+":/audit:ro", "nothing was changed")
+	s.write("mounts.yaml", "{apiVersion: kelp/v1, mounts: [{host: audit, node: /audit}]}")
+	s.run(fmt.Sprintf("kelp delete --yes; kelp snapshot restore --timeout %v --config mounts.yaml --nodes 2 whole.kelp", patience))
+	s.equals(`kelp shell -- cat /etc/kelp/node.json /etc/kelp/settings.json | jq -rs '.[0].config * .[1].config | .network.denyEgress[], .apiServer.flags."audit-policy-file", .mounts[].node'`,
+		"192.0.2.0/24\n/audit/policy.yaml\n/audit")
+	s.equals(digest, loaded)
+}
+
+// The fixtures must never be made anew.
+func TestSnapshotFormatsRestore(t *testing.T) {
+	t.Parallel()
+	s := newUser(t, newHost(t), "ann", ordinary)
+	s.reportOnFailure()
+	restore := func(file string) {
+		check(t, s.CopyFile("../../internal/contract/snapshot/testdata/"+file, file))
+		s.run(fmt.Sprintf("kelp snapshot restore --timeout %v %s", patience, file))
+	}
+	restore("format1.kelp")
+	s.equals("kubectl get pvc -o jsonpath={.items[*].metadata.uid}", "d607e2da-3bc5-4a1b-aa28-798f2221b66b")
+	s.equals("kelp shell -- sh -c 'cd /var/lib/kelp/volumes/pvc-*; cat note; stat -c %u:%g note'", "remembered\n999:33")
+	s.run("kelp delete --yes")
+
+	restore("format2.kelp")
+	s.equals("kubectl get secret door -o jsonpath={.data.word} | base64 -d", "sesame")
+	s.equals("kelp shell -- sh -c 'cat /var/log/app/log; stat -c %s /data/holes; tail -c 4 /data/holes'", "logged\n53687091204\nend")
+	if runtime.GOARCH == "amd64" {
+		s.prints("kelp image list", "localhost/tiny:1")
+	}
 }

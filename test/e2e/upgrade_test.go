@@ -2,7 +2,10 @@
 
 package e2e
 
-import "testing"
+import (
+	"flag"
+	"testing"
+)
 
 // The fixture is a cluster's folder as the first release left it, less its
 // images, pods' folders and logs. It must never be made anew.
@@ -21,4 +24,40 @@ func TestStateFormat1Opens(t *testing.T) {
 			"6b8a7645-7bc9-4791-be6d-06599339acb7 ca7e8b60-5190-47f0-a6e2-5140c2131860")
 	s.eventually("kubectl exec deployment/reader -- cat /notes/note /door/word", "remembered\nsesame")
 	s.equals("jq .format "+stateDir+"/clusters/kelp/cluster.json", "1")
+}
+
+var released = flag.String("released", "", "the `file` of an earlier kelp, for TestUpgradeOfARunningCluster")
+
+func TestUpgradeOfARunningCluster(t *testing.T) {
+	if *released == "" {
+		t.Skip("it needs an earlier kelp, given with -released")
+	}
+	t.Parallel()
+	s := newCluster(t, clusterSpec{
+		config:  "userNamespaces: {idsPerPod: 2048}\n",
+		flags:   "--advertise-address 127.0.0.1",
+		prepare: func(s terminal) { check(t, s.Install(*released, "kelp")) },
+	})
+	want := s.startUserPods()
+	s.run("kelp shell -- sh -c 'echo kept >/data/file'; kelp snapshot save --volumes old.kelp")
+
+	check(t, s.Install(kelpBinary, "kelp"))
+	s.prints("kelp status", "running", "an older kelp runs the cluster")
+	s.prints(upCommand+" --publish-address 0.0.0.0 2>&1", "need a restart and are not in force: network.publishAddress")
+	s.prints("kelp image list; kelp shell -- echo reached", "toolbox", "reached")
+	s.run("kelp down")
+	s.awaitNoProcess()
+	s.run(upCommand)
+	for i, witness := range witnesses {
+		s.eventually(witness, want[i])
+	}
+	s.equals("kelp shell -- cat /data/file; kelp status -o json | jq .healthy", "kept\ntrue")
+
+	// The earlier kelp has kept this image's blobs in the node.
+	s.run(`printf 'FROM localhost/toolbox:1\nRUN touch /new\n' | kelp build -t newer -f - $(mktemp -d); kelp image save -o saved.tar localhost/toolbox:1`)
+	s.wantOutput("kelp", "newer", "ls /new", "/new")
+
+	s.run("kelp delete --yes; kelp snapshot restore old.kelp --config kelp.yaml; kelp image load toolbox.tar")
+	s.eventually("kubectl exec loaded -- sh -c 'stat -c %u:%g /notes/note; cat /notes/note'", "5:6\nremembered")
+	s.equals("kelp shell -- cat /data/file", "kept")
 }

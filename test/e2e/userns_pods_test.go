@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"testing"
 
+	"kelp/test/images"
 	"kelp/test/testhost"
 )
 
@@ -20,13 +21,15 @@ const ownUsersCount = 50
 func TestPodUserNamespaces(t *testing.T) {
 	t.Parallel()
 	s := newCluster(t, clusterSpec{
-		user:    testhost.UserOptions{SubIDs: (ownUsersCount + 1) * 65536},
-		flags:   "--mount ~/share:/mnt/share",
-		prepare: func(s terminal) { s.run("mkdir -p share/volume; echo mine >share/volume/file") },
+		user:  testhost.UserOptions{SubIDs: (ownUsersCount + 1) * 65536},
+		flags: "--mount ~/share:/mnt/share",
+		prepare: func(s terminal) {
+			s.run("mkdir -p share/volume; echo mine >share/volume/file; install -m 600 /dev/null share/volume/private")
+		},
 	})
 	s.prints("kelp doctor", "0 used, 50 free, of 65536 IDs each")
 	s.step("volumes", checkVolumesOfOwnUsers)
-	s.step("refusals", checkRefusalsOfOwnUsers)
+	s.step("the user's mounts, and refusals", checkRefusalsOfOwnUsers)
 	s.step("host network and unmasked proc", func(s terminal) {
 		s.startPodSpec("open", `hostUsers: false
 hostNetwork: true
@@ -77,24 +80,45 @@ containers: [{name: c, image: registry.test/toolbox:1, securityContext: {procMou
 
 func TestPodUserNamespacesOnTheUsualGrant(t *testing.T) {
 	t.Parallel()
+	// Its IDs are no popular ones, and one of them is in the first block.
+	odd := images.Toolbox
+	odd.Name, odd.Config.User = "odd-owners:1", "4321"
+	odd.Layers = append(slices.Clip(odd.Layers), images.Layer{Files: []images.File{{Path: "/app/", Owner: 4321, Mode: 0o700}, {Path: "/other", Owner: 12345}}})
+	check(t, reg.Push(t.Context(), odd))
 	s := newCluster(t, clusterSpec{})
-	s.step("a full block is refused", func(s terminal) {
-		s.apply(markedPod("own", false))
-		s.awaitEvent("own", "65536 subordinate IDs leave no room", fmt.Sprintf("the line ann:%d:", s.FirstSubID+s.SubIDs), "userNamespaces.idsPerPod")
-		s.equals("kubectl get pod own -o jsonpath={.status.phase}", "Pending")
-		s.awaitBlockCount(0, 0)
+	s.prints("kelp doctor", "0 used, 25 free, of 2048 IDs each")
+	s.step("an image that is pulled after the sandbox is made", func(s terminal) {
+		s.startPodSpec("odd", "hostUsers: false\nrestartPolicy: Never\nvolumes: [{name: v, emptyDir: {}}]\n"+
+			"containers: [{name: c, image: registry.test/odd-owners:1, volumeMounts: [{name: v, mountPath: /v}]}]")
+		s.equals("kubectl exec odd -- sh -c 'touch /app/f /v/f; stat -c %u:%g /app/f /other /v /v/f /etc/hosts' | xargs", "4321:0 12345:12345 0:0 4321:0 0:0")
+		s.run("kubectl delete pod odd")
+	})
+	s.step("twenty at once", func(s terminal) {
+		users := []string{"0", "1001", "10001", "65532", "50000"}
+		var pods []string
+		for i := range 20 {
+			pods = append(pods, markedPod(fmt.Sprint("own", i), false)+fmt.Sprintf("  securityContext: {runAsUser: %s, runAsGroup: %[1]s}\n", users[i%len(users)]))
+		}
+		s.apply(strings.Join(pods, "---\n"))
+		for name, block := range s.awaitBlocks(20) {
+			if root := block.Outside - s.FirstSubID + 1; root < 12288 || root >= 65532 {
+				s.t.Errorf("the root of %s is the node's ID %d", name, root)
+			}
+		}
+		s.await("--for=condition=Ready pod --all")
+		for i, user := range users {
+			s.equals(fmt.Sprintf("kubectl exec own%d -- sh -c 'touch /tmp/f; stat -c %%u:%%g /tmp/f /bin/busybox'", i), user+":"+user+"\n0:0")
+		}
+		s.run("kubectl delete pod --all")
 	})
 	// Without ID-mapped mounts, this is also how older kernels do it.
-	s.step("small blocks fit", func(s terminal) {
-		s.run("echo 'userNamespaces: {idsPerPod: 2048, disableIDMappedMounts: true}' >>kelp.yaml; kelp down; " + upCommand + " --config kelp.yaml")
-		if block := s.awaitBlocks(1)["own"]; block.Count != 2047 {
-			s.t.Fatalf("the pod has %+v", block)
-		}
+	s.step("on copies of the images", func(s terminal) {
+		s.run("echo 'userNamespaces: {disableIDMappedMounts: true}' >>kelp.yaml; kelp down; " + upCommand + " --config kelp.yaml")
 		s.startPodSpec("nobody", `hostUsers: false
 securityContext: {runAsUser: 65534, runAsGroup: 65534}
 containers: [{name: c, image: registry.test/toolbox:1}]`)
 		s.equals("kubectl exec nobody -- sh -c 'touch /tmp/f; stat -c %u:%g /tmp/f /bin/busybox; id -un'", "65534:65534\n0:0\nnobody")
-		s.run("kubectl delete pod own nobody")
+		s.run("kubectl delete pod nobody")
 	})
 	s.step("volumes", checkVolumesOfOwnUsers)
 }
@@ -151,7 +175,7 @@ func (s terminal) awaitBlockCount(used, free int) {
 	s.t.Helper()
 	waitFor(s.t, func() error {
 		var status struct{ IDBlocks *struct{ Used, Free int } }
-		s.decode("kelp status -o json || true", &status)
+		s.decode("kelp status -o json", &status)
 		if b := status.IDBlocks; b == nil || b.Used != used || b.Free != free {
 			return fmt.Errorf("kelp status has the blocks %+v, want %d used and %d free", b, used, free)
 		}

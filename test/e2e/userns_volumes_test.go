@@ -62,19 +62,27 @@ volumes:
 containers: [{name: c, image: registry.test/toolbox:1, volumeMounts: [{name: data, mountPath: /data}, {name: path, mountPath: /path}]}]
 volumes: [{name: data, persistentVolumeClaim: {claimName: data}}, {name: path, hostPath: {path: /data}}]`
 	const read = " -- sh -c 'cat /data/user/f; stat -c \"%u:%g %a\" /data/user/f'"
-	block := s.run("kubectl exec first -c root -- cat /proc/self/uid_map")
+	// Two pods use the claim at once. The later one has a user that a small block lacks.
+	s.startPodSpec("beside", `hostUsers: false
+securityContext: {runAsUser: 4321, fsGroup: 2000}
+containers: [{name: c, image: registry.test/toolbox:1, volumeMounts: [{name: data, mountPath: /data}]}]
+volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]`)
+	s.run("kubectl exec beside -- sh -c 'echo both >/data/beside'")
+	owners("beside", "/data/user/f", "1000:2000")
+	s.equals("kubectl exec first -c root -- cat /data/beside", "both")
+	s.run("kubectl delete pod beside")
+
+	// A hostPath is not shared.
 	s.createPod("second", fmt.Sprintf(claimant, false))
 	s.awaitEvent("second", "the claim is in use by pod default/first")
 	owners("first -c root", "/data/user/f", "1000:2000")
 	s.run("kubectl delete pod first; kubectl annotate pod second looked=now")
 	s.await("--for=condition=Ready pod/second")
-	if other := s.run("kubectl exec second -- cat /proc/self/uid_map"); other == block {
-		s.t.Fatalf("both pods had the IDs %s", block)
-	}
 	s.equals("kubectl exec second"+read, "kept\n1000:2000 4600")
 	s.run("kubectl delete pod second")
 	s.startPodSpec("ordinary", fmt.Sprintf(claimant, true))
 	s.equals("kubectl exec ordinary"+read, "kept\n1000:2000 4600")
+	owners("ordinary", "/data/beside", "4321:2000")
 	owners("ordinary", "/path /path/by-hand/f", "0:0")
 	s.run("kubectl delete pod ordinary")
 
@@ -104,11 +112,17 @@ spec:
 {apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: shared},
   spec: {storageClassName: by-hand, accessModes: [ReadWriteOnce], resources: {requests: {storage: 10Mi}}}}`)
 	const mounting = "containers: [{name: c, image: registry.test/toolbox:1, volumeMounts: [{name: v, mountPath: /v}]}]\n"
-	const unchanged = "kelp changes no owners in a --mount"
+	for name, volume := range map[string]string{"host-path": "hostPath: {path: /mnt/share/volume}", "local-volume": "persistentVolumeClaim: {claimName: shared}"} {
+		for _, m := range []mode{modes[0], modes[3]} {
+			pod := name + "-" + m.name
+			s.apply(fmt.Sprintf("{apiVersion: v1, kind: Pod, metadata: {name: %s}, spec: {%s securityContext: {fsGroup: 2000}, %s, volumes: [{name: v, %s}]}}", pod, m.spec, mounting, volume))
+			s.await("--for=condition=Ready pod/" + pod)
+			s.equals("kubectl exec "+pod+" -- sh -c 'cat /v/file; stat -c %u /v/file; cat /v/private /v/new 2>&1 | grep -c denied; touch /v/new 2>&1 | grep -c denied'", "mine\n65534\n1\n1")
+			s.run("kubectl delete pod " + pod)
+		}
+	}
 	cases := map[string][2]string{
-		"host-path":    {mounting + "volumes: [{name: v, hostPath: {path: /mnt/share}}]", unchanged},
-		"local-volume": {mounting + "volumes: [{name: v, persistentVolumeClaim: {claimName: shared}}]\nsecurityContext: {fsGroup: 2000}", unchanged},
-		"node-data":    {mounting + "volumes: [{name: v, hostPath: {path: /var/lib/kubelet}}]", unchanged},
+		"node-data": {mounting + "volumes: [{name: v, hostPath: {path: /var/lib/kubelet}}]", "kelp changes no owners in the node's own folders"},
 		"user": {
 			"containers: [{name: c, image: registry.test/toolbox:1, securityContext: {runAsUser: 65536}}]",
 			"user 65536 (runAsUser, or the image's USER) is beyond the IDs of the pod's user namespace, which are 0-65535",

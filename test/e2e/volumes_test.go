@@ -106,7 +106,14 @@ volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]`
 	const find = `kelp shell -- find /var/lib/kelp/volumes -name $NAMESPACE`
 	s.eventually(find, "/var/lib/kelp/volumes/")
 	volume := s.run("kubectl get pvc data -o jsonpath={.spec.volumeName}")
-	s.run("kubectl delete pod/second pvc/data")
+	s.run("kubectl delete pod second")
+	s.eventually(`mounts=$(kelp shell -- cat /proc/mounts); [[ $mounts != *` + volume + `* ]]`)
+	s.write("share/unclaimed/file", "the user's own")
+	s = s.with("INSIDE=/var/lib/kelp/volumes/" + volume + "/inside")
+	s.run(`kelp shell -- sh -ec "mkdir $INSIDE; mount --bind /mnt/share/unclaimed $INSIDE"`)
+	s.run("kubectl delete pvc data")
+	s.eventually("kubectl get events -n default --field-selector involvedObject.name="+volume, "deletes nothing through a mount")
+	s.equals("cat share/unclaimed/file; kelp shell -- umount $INSIDE", "the user's own")
 	s.await("--for=delete pv/" + volume)
 	s.eventually(`found=$(` + find + `); [ -z "$found" ]`)
 }

@@ -132,8 +132,9 @@ func TestHelmChart(t *testing.T) {
 	s.prints("helm test blog --logs", "Succeeded", "first")
 	s.run("helm upgrade blog ./chart --wait --set greeting=second")
 	s.eventually("kubectl get --raw /api/v1/namespaces/$NAMESPACE/services/blog:80/proxy/", "second")
+	s.prints("kubectl get deployments,services,pods -l app=blog -o name", "pod/")
 	s.run("helm uninstall blog")
-	s.eventually(`[ -z "$(kubectl get deployments,services,pods -l app=blog -o name)" ]`)
+	s.eventually(`left=$(kubectl get deployments,services,pods -l app=blog -o name); [ -z "$left" ]`)
 }
 
 func TestWebhookAndAggregatedAPIInAPod(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 
 // format is part of every cache key. Raise it when the same recipe would build
 // something else.
-const format = 1
+const format = 2
 
 // cached returns the folder that build filled for this recipe, now or earlier.
 func cached(kind string, recipe any, build func(dir string) error) (string, error) {

@@ -59,6 +59,24 @@ var Debian = Image{
 	Layers: []Layer{debianLayer},
 }
 
+// Apt is Debian with apt-get, no sources, and the user app. It is no part of All.
+var Apt = Image{
+	Name:   "apt:1",
+	Config: oci.ImageConfig{Env: []string{pathVariable}, Cmd: idle},
+	Layers: []Layer{debianLayer, {
+		Packages: []string{"apt", "findutils"}, Over: basePackages, Except: []string{"*perl*", "debconf", "usrmerge", "adduser", "passwd"},
+		Files: []File{
+			{Path: "/etc/passwd", Content: "root:x:0:0::/root:/bin/sh\n_apt:x:42:65534::/nonexistent:/bin/false\napp:x:1001:1002::/home/app:/bin/sh\n"},
+			{Path: "/etc/group", Content: "root:x:0:\nstaff:x:50:app\napp:x:1002:\nnogroup:x:65534:\n"},
+			{Path: "/var/lib/dpkg/status"},
+			{Path: "/home/app/", Owner: 1001},
+			{Path: "/srv/base/", Owner: 999},
+			{Path: "/srv/base/old", Content: "old\n", Owner: 999},
+			{Path: "/srv/base/link", Link: "old", Owner: 999},
+		},
+	}},
+}
+
 // Nginx behaves as the usual image does: it starts as root, binds port 80,
 // drops to another user, and logs through links to /dev/stdout and /dev/stderr.
 // It serves /usr/share/nginx/html.

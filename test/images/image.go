@@ -88,6 +88,7 @@ func (im Image) build(ctx context.Context, dir string) error {
 		}
 		manifest.Layers = append(manifest.Layers, layer)
 		config.RootFS.DiffIDs = append(config.RootFS.DiffIDs, diffID)
+		config.History = append(config.History, oci.History{CreatedBy: "kelp's tests"}) // Podman builds on no image without it.
 	}
 
 	var errs []error

@@ -116,11 +116,21 @@ type TB interface {
 	Cleanup(func())
 	Error(args ...any)
 	Fatal(args ...any)
+	Skip(args ...any)
+}
+
+// NeedRoot skips a test that makes hosts, unless it runs as root.
+func NeedRoot(t TB) {
+	if t.Helper(); os.Geteuid() != 0 {
+		t.Skip("it makes test hosts, which takes root; make test runs it")
+	}
 }
 
 // Start makes a network with the named hosts that lasts as long as the test.
+// It skips the test as NeedRoot does.
 func Start(t TB, names ...string) (*Network, []*Host) {
 	t.Helper()
+	NeedRoot(t)
 	n, err := NewNetwork(Options{})
 	if err != nil {
 		t.Fatal(err)

@@ -167,6 +167,7 @@ func gone(dir string, pid int) bool {
 }
 
 func TestCloseLeavesNothing(t *testing.T) {
+	NeedRoot(t)
 	n, pid := leaveDaemon(t.Context())
 	if gone(n.Dir(), pid) {
 		t.Fatal("the host never ran")
@@ -178,6 +179,7 @@ func TestCloseLeavesNothing(t *testing.T) {
 }
 
 func TestAKilledTestLeavesNothing(t *testing.T) {
+	NeedRoot(t)
 	if os.Getenv("TESTHOST_VICTIM") != "" {
 		n, pid := leaveDaemon(t.Context())
 		defer n.Close()

@@ -57,7 +57,7 @@ func TestCgroups(t *testing.T) {
 	})
 	step(s, k, "down leaves no scope", func(s login, _ kube) {
 		scope := s.run("kelp status -o json | jq -r .cgroups.path")
-		s.run("kelp down")
+		s.run("test -d " + quote(scope) + "; kelp down")
 		s.eventually("test ! -e " + scope)
 	})
 
@@ -183,7 +183,7 @@ func TestJobsOwnCgroup(t *testing.T) {
 	s.run("kelp delete --yes")
 	s.run(job+"kelp doctor", "could lift the limits", "nsdelegate")
 	restore()
-	s.run(job + "kelp doctor >report; ! grep nsdelegate report")
+	s.run(job + "kelp doctor >report; grep -q cgroup report; ! grep nsdelegate report")
 }
 
 // TestSources tries where a subtree may and may not come from.
@@ -200,5 +200,5 @@ func TestSources(t *testing.T) {
 	s.run("mkdir -p no-bus; ln -sfn $XDG_RUNTIME_DIR/systemd no-bus/systemd; XDG_RUNTIME_DIR=~/no-bus kelp doctor", scope)
 	root.run("systemd-run -q --wait --pipe -p User=sam kelp doctor", "pods run without cgroups", "may neither divide nor leave")
 	root.run("systemd-run -q --wait --pipe -p User=sam -p Delegate=yes kelp doctor", "in the cgroup that kelp was started in")
-	s.eventually("! systemctl --user list-units --all --no-legend 'kelp-*' | grep .")
+	s.eventually(`left=$(systemctl --user list-units --all --no-legend 'kelp-*'); [ -z "$left" ]`)
 }

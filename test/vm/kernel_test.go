@@ -19,7 +19,7 @@ func TestStockKernel(t *testing.T) {
 	s := newUser(root, "kim")
 	// Only pods with their own users need more than the usual grant.
 	root.run("usermod --add-subuids 1000000-1262143 --add-subgids 1000000-1262143 kim")
-	s.run(up)
+	s.run("echo '{apiVersion: kelp/v1, network: {hostLoopbackPorts: [22]}}' | " + up + " --config -")
 	s.loadImage()
 	k := s.kube()
 	k.apply(pod("web", "", "ports: [{containerPort: 8080, hostPort: 18080}]") + pod("client", "", "") + pod("friend", "", "") +
@@ -41,16 +41,19 @@ func TestStockKernel(t *testing.T) {
 		s.eventually("curl -fsS -m 60 127.0.0.1:30080", "web ")
 		s.eventually("curl -fsS -m 60 127.0.0.1:18080", "web ")
 	})
-	step(s, k, "egress to the host", func(s login, k kube) {
+	step(s, k, "egress to the host, which is closed but for the allowed port", func(s login, k kube) {
 		address := s.run("ip -j -4 address show scope global | jq -r '[.[].addr_info[].local // empty][0]'")
 		k.eventually(in("client", "echo | nc -w 20 "+address+" 22"), "OpenSSH")
+		k.eventually(in("client", "nc -w 20 "+address+" 23 </dev/null 2>&1 || true"), "refused")
+		s.eventually("kelp status", "add 23 to network.hostLoopbackPorts")
 	})
 	step(s, k, "NetworkPolicy", func(_ login, k kube) {
+		ip := k.run("kubectl get pod web -o jsonpath={.status.podIP}")
+		k.eventually(in("client", get+ip+":8080"), "web ")
 		k.apply(`{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: web},
 			spec: {podSelector: {matchLabels: {run: web}}, ingress: [{from: [{podSelector: {matchLabels: {run: friend}}}]}]}}`)
 		defer k.run("kubectl delete networkpolicy web")
-		ip := k.run("kubectl get pod web -o jsonpath={.status.podIP}")
-		k.eventually(in("client", get+ip+":8080 || echo blocked"), "blocked")
+		k.eventually(in("client", "nc -w 20 "+ip+" 8080 </dev/null 2>&1 || true"), "timed out")
 		k.eventually(in("friend", get+ip+":8080"), "web ")
 	})
 	step(s, k, "hostUsers: false", func(_ login, k kube) {
@@ -116,7 +119,7 @@ func TestStockKernel(t *testing.T) {
 		checkOOM(k)
 	})
 	s.run("kelp delete --yes")
-	s.eventually("! pgrep -u kim 'kelp|pause|sleep'")
+	s.eventually("pgrep -u kim 'kelp|pause|sleep' || echo pgrep ended with $?", "pgrep ended with 1")
 }
 
 // TestRefusals throws the switches with which an admin forbids namespaces.

@@ -76,5 +76,5 @@ func TestServiceThatIsStillStarting(t *testing.T) {
 	t.Log("kelp delete removes the service too")
 	s.run("systemctl --user start --no-block kelp-kelp; " + awaitKeeper + "kelp delete --yes")
 	s.run(state, "LoadState=not-found")
-	s.equals("find ~/.config/systemd ! -type d; kelp list -o json | jq length; pgrep -u tom kelp || true", "0")
+	s.equals("find ~/.config/systemd ! -type d; kelp list -o json | jq length; pgrep -u tom kelp || [ $? = 1 ]", "0")
 }

@@ -34,7 +34,7 @@ func main() {
 }
 
 func writeDocs(dir string) error {
-	files, err := configDocs(filepath.Join("internal", "config"))
+	files, err := configDocs(filepath.Join("internal", "contract", "config"))
 	if err != nil {
 		return err
 	}

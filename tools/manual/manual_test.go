@@ -13,7 +13,7 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 	"go.yaml.in/yaml/v3"
 
-	"kelp/internal/config"
+	"kelp/internal/contract/config"
 )
 
 const docsDir = "../../docs"
@@ -33,11 +33,11 @@ func read(t *testing.T, path ...string) []byte {
 }
 
 func TestGeneratedDocsAreCurrent(t *testing.T) {
-	files, err := configDocs("../../internal/config")
+	files, err := configDocs("../../internal/contract/config")
 	check(t, err)
 	for name, want := range files {
 		if !bytes.Equal(read(t, docsDir, name), want) {
-			t.Errorf("docs/%s differs from the types in internal/config; run: make generate", name)
+			t.Errorf("docs/%s differs from the types in internal/contract/config; run: make generate", name)
 		}
 	}
 }

@@ -10,12 +10,11 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 )
 
-const referenceHead = `<!-- make generate writes this page from the types in internal/config. -->
+const referenceHead = `<!-- make generate writes this page from the types in internal/contract/config. -->
 # Configuration reference
 
-Every field of the file that ` + "`kelp up --config`" + ` reads. [Configuration](configuration.md) shows how
-they work together, and how to give [the schema](config.schema.json) to an editor. A boolean is false
-unless set.
+This page lists every field of the file that ` + "`kelp up --config`" + ` reads. [Configuration](configuration.md) has examples, and
+the [glossary](glossary.md) explains kelp's terms. A boolean is false unless you set it.
 `
 
 // configDocs returns the generated files of docs, by name.

@@ -15,7 +15,7 @@ import (
 
 	"github.com/google/jsonschema-go/jsonschema"
 
-	"kelp/internal/config"
+	"kelp/internal/contract/config"
 )
 
 // comments holds a package's doc comments, by TYPE and by TYPE.FIELD.
@@ -77,6 +77,10 @@ func (b *schemaBuilder) of(t reflect.Type) *jsonschema.Schema {
 	switch v := reflect.New(t).Elem(); {
 	case reflect.PointerTo(t).Implements(reflect.TypeFor[encoding.TextUnmarshaler]()), t.Kind() == reflect.String:
 		return &jsonschema.Schema{Types: []string{"string"}}
+	case t == reflect.TypeFor[config.Nodes]():
+		s := b.of(reflect.TypeFor[[]config.NodeSettings]())
+		s.Types = append(s.Types, "integer")
+		return s
 	case t.Kind() == reflect.Bool:
 		return &jsonschema.Schema{Types: []string{"boolean"}}
 	case v.CanUint():

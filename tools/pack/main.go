@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"os"
 
-	"kelp/internal/payload"
+	"kelp/internal/host/payload"
 )
 
 func main() {

@@ -1,0 +1,12 @@
+package owners
+
+import (
+	"testing"
+
+	"kelp/test/testns"
+)
+
+func TestMain(m *testing.M) {
+	testns.Enter()
+	m.Run()
+}

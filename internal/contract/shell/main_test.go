@@ -1,0 +1,9 @@
+package shell_test
+
+import (
+	"testing"
+
+	"kelp/test/leaks"
+)
+
+func TestMain(m *testing.M) { leaks.Main(m) }

@@ -1,0 +1,165 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+
+	"kelp/internal/sys/unixsock"
+	"kelp/internal/sys/wire"
+)
+
+// A connection to the control socket carries one request and its replies.
+// A newer kelp must be able to stop an older keeper, so operations are only ever
+// added.
+type request struct {
+	Op          string `json:"op"`
+	Path        string `json:"path,omitempty"`
+	KeepContext bool   `json:"keepContext,omitempty"`
+	// Health makes opStatus ask each part.
+	Health bool `json:"health,omitempty"`
+}
+
+type reply struct {
+	Error    string    `json:"error,omitempty"`
+	Status   *Status   `json:"status,omitempty"`
+	Drain    *Drain    `json:"drain,omitempty"`
+	Settings *Settings `json:"settings,omitempty"`
+}
+
+var (
+	requestFormat = wire.Format[request]{MaxBytes: 64 << 10}
+	replyFormat   = wire.Format[reply]{MaxBytes: 256 << 20}
+)
+
+const (
+	opStatus = "status"
+	// opWatch replies at each change.
+	opWatch = "watch"
+	opStop  = "stop"
+	opKill  = "kill"
+	// opDrain and opCutShort are for Client.Drain and Client.CutShort.
+	opDrain    = "drain"
+	opCutShort = "cut-short"
+	// opKubeconfig adds the cluster to the kubeconfig at Path.
+	opKubeconfig = "kubeconfig"
+	// opSettings begins the exchange of a SettingsEditor.
+	opSettings = "settings"
+	// opShell joins the connection, after the reply, to the node's shell server.
+	opShell = "shell"
+	// opBuilder unpacks the builder.
+	opBuilder = "builder"
+)
+
+func (k *keeper) answerControl(conn *net.UnixConn) {
+	if err := k.answer(conn); err != nil {
+		_ = replyFormat.Write(conn, reply{Error: err.Error()})
+	}
+}
+
+// isOwner reports whether a client is the user. The folder's mode keeps others out
+// too, where the file system honours it.
+func isOwner(conn *net.UnixConn) bool {
+	peer, err := unixsock.Peer(conn)
+	return err == nil && peer.Uid == 0
+}
+
+func (k *keeper) answer(conn *net.UnixConn) error {
+	if !isOwner(conn) {
+		return errors.New("only the cluster's owner may control it")
+	}
+	req, err := requestFormat.Read(conn)
+	if err != nil {
+		return err
+	}
+	var unmended error
+	if req.Op != opKill {
+		unmended = k.mend()
+	}
+	switch req.Op {
+	case opStatus:
+		return replyFormat.Write(conn, reply{Status: new(k.fullStatus(req.Health, unmended))})
+	case opWatch:
+		return k.watch(conn)
+	case opStop:
+		defer k.end(errStop)
+	case opDrain:
+		return k.reportDrain(conn)
+	case opCutShort:
+		k.stop.cutShort()
+		defer k.end(errStop)
+	case opKill:
+		defer k.end(errKill)
+	case opKubeconfig:
+		if err := k.addKubeconfig(context.Background(), req.Path, !req.KeepContext); err != nil {
+			return err
+		}
+	case opSettings:
+		return k.serveEditor(conn)
+	case opBuilder:
+		if err := k.mendPrograms(context.Background(), true); err != nil {
+			return err
+		}
+	case opShell:
+		return k.relayShell(conn)
+	default:
+		return fmt.Errorf("the running cluster is from an older kelp and cannot do %q; run kelp down and kelp up", req.Op)
+	}
+	return replyFormat.Write(conn, reply{})
+}
+
+func (k *keeper) watch(conn net.Conn) error {
+	left := make(chan struct{})
+	go func() {
+		defer close(left)
+		_, _ = io.Copy(io.Discard, conn)
+	}()
+	for {
+		status, changed := k.snapshot()
+		if err := replyFormat.Write(conn, reply{Status: &status}); err != nil {
+			return err
+		}
+		select {
+		case <-changed:
+		case <-left:
+			return nil
+		}
+	}
+}
+
+// dialShell connects to the node's shell server.
+func (k *keeper) dialShell(ctx context.Context) (*net.UnixConn, error) {
+	k.mu.Lock()
+	box, booted := k.box, len(k.inside) > 0
+	k.mu.Unlock()
+	if !booted {
+		return nil, errors.New("the node is still starting")
+	}
+	node, err := box.Dial(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("reach the node: %w", err)
+	}
+	return node, nil
+}
+
+func (k *keeper) relayShell(conn *net.UnixConn) error {
+	node, err := k.dialShell(context.Background())
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	if err := replyFormat.Write(conn, reply{}); err != nil {
+		return err
+	}
+	// The copy to the node is stuck while its command reads no input.
+	defer unixsock.OnHangup(conn, func() { node.Close() })()
+	// Copying passes on bytes alone, and drops any descriptor that the node sends.
+	go func() {
+		_, _ = io.Copy(node, conn)
+		_ = node.CloseWrite()
+	}()
+	_, _ = io.Copy(conn, node)
+	return nil
+}

@@ -1,0 +1,95 @@
+package keeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+
+	"kelp/internal/contract/plan"
+	"kelp/internal/host/images"
+	"kelp/internal/host/localregistry"
+	"kelp/internal/host/net/inbound"
+)
+
+// registry is the cluster's registry, as a part that follows the settings.
+type registry struct {
+	// port is 0 while it is off.
+	port   uint16
+	stop   func()
+	owners *inbound.Owners
+}
+
+// changeRegistry is called for one change at a time.
+func (k *keeper) changeRegistry(c plan.Change) error {
+	wanted, r := c.Settings.Config.Registry, &k.registry
+	if !wanted.Enabled || k.launch.Plan.Role.HasJoined() {
+		wanted.Port = 0
+	}
+	if wanted.Port == r.port {
+		return nil
+	}
+	listeners, err := k.listenForOwner(wanted.Port)
+	closeAll := func() {
+		for _, l := range listeners {
+			l.Close()
+		}
+	}
+	if errors.Is(err, syscall.EADDRINUSE) {
+		err = fmt.Errorf("port %d is in use; free it, or choose another", wanted.Port)
+	}
+	if err != nil {
+		closeAll()
+		return fmt.Errorf("registry.port: %w", err)
+	} else if c.Step == plan.Check {
+		closeAll()
+		return nil
+	}
+	if r.stop != nil {
+		r.stop()
+	}
+	server := &localregistry.Server{Images: k.launch.Cluster.Registry(), OnTag: func(name string) { k.forgetImage(wanted.Host() + "/" + name) }}
+	_ = server.Images.Tidy() // What stays costs only space.
+	ctx, cancel := context.WithCancel(context.Background())
+	r.port, r.stop = wanted.Port, func() { cancel(); server.Close() }
+	for _, l := range listeners {
+		go func() {
+			if err := images.Serve(ctx, l, server); err != nil {
+				k.end(fmt.Errorf("serve the registry: %w", err))
+			}
+		}()
+	}
+	return nil
+}
+
+// listenForOwner takes a port on both addresses of localhost, so that no other user can
+// have one of them. Port 0 is none.
+func (k *keeper) listenForOwner(port uint16) (listeners []net.Listener, _ error) {
+	if port == 0 {
+		return nil, nil
+	}
+	if r := &k.registry; r.owners == nil && k.launch.AdmitRoot {
+		r.owners = inbound.NewOwners(os.NewFile(fdRegistryOwners, "owners"), k.ownerAndRoot()...)
+	} else if r.owners == nil {
+		socket, err := inbound.OwnersSocket()
+		if err != nil {
+			return nil, err
+		}
+		r.owners = inbound.NewOwners(socket, uint32(os.Geteuid()))
+	}
+	for _, address := range []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()} {
+		l, err := k.registry.owners.Listen(netip.AddrPortFrom(address, port))
+		if err == nil {
+			listeners = append(listeners, l)
+		} else if address.Is4() || !errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EAFNOSUPPORT) {
+			return listeners, err
+		}
+	}
+	return listeners, nil
+}
+
+// ownerAndRoot are the users of a cluster that root has started, as the host numbers them.
+func (k *keeper) ownerAndRoot() []uint32 { return []uint32{0, k.launch.Record.Node.IDs.UIDs[0].Start} }

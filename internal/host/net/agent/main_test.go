@@ -1,0 +1,9 @@
+package agent
+
+import (
+	"testing"
+
+	"kelp/test/leaks"
+)
+
+func TestMain(m *testing.M) { leaks.Main(m) }

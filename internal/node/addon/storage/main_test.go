@@ -1,0 +1,9 @@
+package storage
+
+import (
+	"testing"
+
+	"kelp/test/leaks"
+)
+
+func TestMain(m *testing.M) { leaks.Main(m) }

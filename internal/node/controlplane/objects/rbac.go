@@ -1,0 +1,92 @@
+package objects
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+
+	rbacv1 "k8s.io/api/rbac/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	rbacapply "k8s.io/client-go/applyconfigurations/rbac/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"kelp/internal/contract/member"
+	"kelp/internal/contract/nodefs"
+	"kelp/internal/contract/plan"
+)
+
+const nodeRole, workerRole = "kelp:node", "kelp:worker"
+
+// workerRules are the rights of kelp's controllers in every node process.
+// Admission holds a worker to its own volumes.
+func workerRules() []*rbacapply.PolicyRuleApplyConfiguration {
+	read := []string{"get", "list", "watch"}
+	return []*rbacapply.PolicyRuleApplyConfiguration{
+		rule("", read, "namespaces", "nodes", "pods", "services", "persistentvolumeclaims", "persistentvolumes"),
+		rule("discovery.k8s.io", read, "endpointslices"),
+		rule("networking.k8s.io", read, "networkpolicies"),
+		rule("storage.k8s.io", read, "storageclasses"),
+		rule("", []string{"create", "delete"}, "persistentvolumes"),
+		rule("", []string{"create", "patch", "update"}, "events"),
+		rule("events.k8s.io", []string{"create", "patch", "update"}, "events"),
+		// To tell when a pod can be created.
+		rule("", []string{"get"}, "serviceaccounts").WithResourceNames("default"),
+		rule("", []string{"get"}, "configmaps").WithResourceNames("kube-root-ca.crt"),
+		rule("", read, "configmaps").WithResourceNames(nodefs.CustomDNS),
+	}
+}
+
+func rule(group string, verbs []string, resources ...string) *rbacapply.PolicyRuleApplyConfiguration {
+	return rbacapply.PolicyRule().WithAPIGroups(group).WithVerbs(verbs...).WithResources(resources...)
+}
+
+func installRBAC(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
+	err := installRole(ctx, api, nodeRole, nodefs.NodeAddonsGroup, append(workerRules(), rule("", []string{"patch", "update"}, "services/status")))
+	if err != nil || n.Member == nil {
+		return err
+	}
+	return errors.Join(
+		installRole(ctx, api, workerRole, nodefs.WorkerAddonsGroup, workerRules()),
+		bind(ctx, api, "kelp:joiners", "system:node-bootstrapper", member.WorkerTokens, member.ControlPlaneTokens),
+	)
+}
+
+// installRole writes only when a newer kelp needs other rights.
+func installRole(ctx context.Context, api kubernetes.Interface, name, group string, rules []*rbacapply.PolicyRuleApplyConfiguration) error {
+	role := rbacapply.ClusterRole(name).WithRules(rules...)
+	if !roleIsCurrent(ctx, api, role) {
+		if _, err := api.RbacV1().ClusterRoles().Apply(ctx, role, ApplyOptions); err != nil {
+			return fmt.Errorf("apply the role %s: %w", name, err)
+		}
+	}
+	return bind(ctx, api, name, name, group)
+}
+
+func bind(ctx context.Context, api kubernetes.Interface, name, role string, groups ...string) error {
+	binding := &rbacv1.ClusterRoleBinding{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		RoleRef:    rbacv1.RoleRef{APIGroup: rbacv1.GroupName, Kind: "ClusterRole", Name: role},
+	}
+	for _, group := range groups {
+		binding.Subjects = append(binding.Subjects, rbacv1.Subject{APIGroup: rbacv1.GroupName, Kind: rbacv1.GroupKind, Name: group})
+	}
+	return ensure(ctx, api.RbacV1().ClusterRoleBindings(), binding)
+}
+
+func roleIsCurrent(ctx context.Context, api kubernetes.Interface, want *rbacapply.ClusterRoleApplyConfiguration) bool {
+	stored, err := api.RbacV1().ClusterRoles().Get(ctx, *want.Name, metav1.GetOptions{})
+	if err != nil {
+		return false
+	}
+	have, err := rbacapply.ExtractClusterRole(stored, ApplyOptions.FieldManager)
+	return err == nil && reflect.DeepEqual(have.Rules, want.Rules)
+}
+
+// metricsReader lets whoever may view a namespace run kubectl top there.
+func metricsReader() *rbacv1.ClusterRole {
+	return &rbacv1.ClusterRole{
+		ObjectMeta: metav1.ObjectMeta{Name: "kelp:metrics-reader", Labels: map[string]string{"rbac.authorization.k8s.io/aggregate-to-view": "true"}},
+		Rules:      []rbacv1.PolicyRule{{APIGroups: []string{"metrics.k8s.io"}, Resources: []string{"nodes", "pods"}, Verbs: []string{"get", "list", "watch"}}},
+	}
+}

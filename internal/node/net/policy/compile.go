@@ -1,0 +1,236 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
+	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"kelp/internal/node/net/kubeaddr"
+)
+
+type direction = networkingv1.PolicyType
+
+const (
+	ingress = networkingv1.PolicyTypeIngress
+	egress  = networkingv1.PolicyTypeEgress
+)
+
+// ruleset is what this node enforces. It holds addresses and numbers only, so
+// no text of a user can reach nft. Its parts refer to each other by index.
+type ruleset struct {
+	guards []guard
+	// policies holds the rules of one direction of each policy in use.
+	policies [][]rule
+	peers    [][]netipx.IPRange
+	// named holds, for a port's name, the pods that have it and their numbers.
+	named [][]netip.AddrPort
+	dns   []netip.Addr
+}
+
+// guard isolates one endpoint in one direction: only what one of its policies
+// allows may pass.
+type guard struct {
+	direction direction
+	// link is empty for the DNS server.
+	link     string
+	addrs    []netip.Addr
+	policies []int
+}
+
+// rule allows the connections that match all of its parts.
+type rule struct {
+	// peers and named are indexes, or none.
+	peers, named int
+	// protocol is 0 for every protocol and port.
+	protocol    uint8
+	first, last uint16
+}
+
+const none = -1
+
+var protocolNumbers = map[corev1.Protocol]uint8{"": 6, corev1.ProtocolTCP: 6, corev1.ProtocolUDP: 17, corev1.ProtocolSCTP: 132}
+
+type compiler struct {
+	*cluster
+	ruleset
+	// These find a part that exists already.
+	peersIndex map[string]int
+	namedIndex map[string]int
+}
+
+// compile gives equal rulesets for equal clusters whose policies and local
+// pods are in the same order. What it cannot read, it does not allow.
+func compile(in *cluster) ruleset {
+	c := compiler{cluster: in, peersIndex: map[string]int{}, namedIndex: map[string]int{}}
+	byNamespace := map[string][]*networkingv1.NetworkPolicy{}
+	// A selector that cannot be read is nil.
+	selectors := map[*networkingv1.NetworkPolicy]labels.Selector{}
+	for _, p := range in.policies {
+		if pods, err := metav1.LabelSelectorAsSelector(&p.Spec.PodSelector); err == nil {
+			selectors[p] = pods
+		}
+		byNamespace[p.Namespace] = append(byNamespace[p.Namespace], p)
+	}
+	for _, d := range []direction{egress, ingress} {
+		compiled := map[*networkingv1.NetworkPolicy]int{}
+		for _, e := range in.endpoints {
+			// The DNS server's own queries are the node's, and so cannot be told apart.
+			if e.link == "" && (!e.dns || d == egress) {
+				continue
+			}
+			g, isolated := guard{direction: d, link: e.link, addrs: e.addrs}, false
+			for _, p := range byNamespace[e.namespace] {
+				if !slices.Contains(p.Spec.PolicyTypes, d) {
+					continue
+				}
+				if pods := selectors[p]; pods == nil || e.unknown && !pods.Empty() {
+					isolated = true
+				} else if pods.Matches(e.labels) {
+					if _, ok := compiled[p]; !ok {
+						compiled[p] = c.addPolicy(p, d)
+					}
+					isolated, g.policies = true, append(g.policies, compiled[p])
+				}
+			}
+			if isolated {
+				c.guards = append(c.guards, g)
+			}
+		}
+	}
+	if len(c.guards) == 0 {
+		return ruleset{}
+	}
+	for _, e := range in.endpoints {
+		if e.dns {
+			c.dns = e.addrs
+		}
+	}
+	return c.ruleset
+}
+
+func (c *compiler) addPolicy(p *networkingv1.NetworkPolicy, d direction) int {
+	var rules []rule
+	if d == ingress {
+		for _, r := range p.Spec.Ingress {
+			rules = append(rules, c.rules(p.Namespace, r.From, r.Ports)...)
+		}
+	} else {
+		for _, r := range p.Spec.Egress {
+			rules = append(rules, c.rules(p.Namespace, r.To, r.Ports)...)
+		}
+	}
+	c.ruleset.policies = append(c.ruleset.policies, rules)
+	return len(c.ruleset.policies) - 1
+}
+
+func (c *compiler) rules(namespace string, peers []networkingv1.NetworkPolicyPeer, ports []networkingv1.NetworkPolicyPort) []rule {
+	base := rule{peers: none, named: none}
+	if len(peers) > 0 {
+		ranges := c.resolvePeers(namespace, peers)
+		base.peers = intern(&c.peers, c.peersIndex, fmt.Sprint(ranges), func() []netipx.IPRange { return ranges })
+	}
+	if len(ports) == 0 {
+		return []rule{base}
+	}
+	var rules []rule
+	for _, p := range ports {
+		r := base
+		r.protocol, r.last = protocolNumbers[*cmp.Or(p.Protocol, new(corev1.ProtocolTCP))], 65535
+		switch {
+		case r.protocol == 0:
+			continue
+		case p.Port == nil:
+		case p.Port.Type == intstr.String:
+			r.named = intern(&c.named, c.namedIndex, fmt.Sprint(r.protocol, " ", p.Port.StrVal), func() []netip.AddrPort {
+				return c.resolvePort(p.Port.StrVal, r.protocol)
+			})
+		default:
+			r.first, r.last = uint16(p.Port.IntVal), uint16(*cmp.Or(p.EndPort, &p.Port.IntVal))
+		}
+		rules = append(rules, r)
+	}
+	return rules
+}
+
+func intern[T any](list *[]T, index map[string]int, key string, build func() T) int {
+	i, ok := index[key]
+	if !ok {
+		i, *list = len(*list), append(*list, build())
+		index[key] = i
+	}
+	return i
+}
+
+func (c *compiler) resolvePeers(namespace string, peers []networkingv1.NetworkPolicyPeer) []netipx.IPRange {
+	var all netipx.IPSetBuilder
+	for _, peer := range peers {
+		if peer.IPBlock != nil {
+			all.AddSet(resolveBlock(peer.IPBlock))
+			continue
+		}
+		if peer.PodSelector == nil && peer.NamespaceSelector == nil {
+			continue // A kind of peer that is newer than this code.
+		}
+		pods, namespaces := selector(cmp.Or(peer.PodSelector, &metav1.LabelSelector{})), selector(peer.NamespaceSelector)
+		for _, e := range c.endpoints {
+			inScope := e.namespace == namespace
+			if peer.NamespaceSelector != nil {
+				set, known := c.namespaces[e.namespace]
+				inScope = known && namespaces.Matches(set)
+			}
+			if inScope && pods.Matches(e.labels) && (!e.unknown || pods.Empty()) {
+				for _, a := range e.addrs {
+					all.Add(a)
+				}
+			}
+		}
+	}
+	set, _ := all.IPSet() // It fails only for the invalid addresses that it left out.
+	return set.Ranges()
+}
+
+func selector(s *metav1.LabelSelector) labels.Selector {
+	parsed, err := metav1.LabelSelectorAsSelector(s)
+	if err != nil {
+		return labels.Nothing()
+	}
+	return parsed
+}
+
+func resolveBlock(block *networkingv1.IPBlock) *netipx.IPSet {
+	var b netipx.IPSetBuilder
+	b.AddPrefix(kubeaddr.ParseCIDR(block.CIDR))
+	for _, except := range block.Except {
+		b.RemovePrefix(kubeaddr.ParseCIDR(except))
+	}
+	set, err := b.IPSet()
+	if err != nil {
+		return nil
+	}
+	return set
+}
+
+// resolvePort serves both directions, since a name always means a port of the
+// connection's destination.
+func (c *compiler) resolvePort(name string, protocol uint8) []netip.AddrPort {
+	var found []netip.AddrPort
+	for _, e := range c.endpoints {
+		for _, p := range e.ports {
+			if p.Name == name && protocolNumbers[p.Protocol] == protocol {
+				for _, a := range e.addrs {
+					found = append(found, netip.AddrPortFrom(a, uint16(p.ContainerPort)))
+				}
+			}
+		}
+	}
+	slices.SortFunc(found, netip.AddrPort.Compare)
+	return slices.Compact(found)
+}

@@ -1,0 +1,218 @@
+package publish
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+
+	"kelp/internal/contract/addrs"
+	"kelp/internal/contract/nodefs"
+	"kelp/internal/contract/plan"
+	"kelp/internal/contract/ports"
+	"kelp/internal/node/net/cni"
+	"kelp/internal/node/net/kubeaddr"
+)
+
+// claim is a listener that an object wants.
+type claim struct {
+	ports.Listener
+	object corev1.ObjectReference
+	since  time.Time
+	// detour is set where the pods should see the client's address, and cannot.
+	detour bool
+}
+
+// cluster is all that the listeners depend on.
+type cluster struct {
+	services []*corev1.Service
+	slices   []*discoveryv1.EndpointSlice
+	pods     []*corev1.Pod
+	attached []cni.Attachment
+}
+
+// claims lists what the Services and this node's pods want, the oldest object
+// first, so that it keeps a port that two ask for.
+func claims(n *plan.Node, in cluster) []claim {
+	var all []claim
+	// A sibling's ports on the host are those that the first node has taken.
+	if !n.Role.IsSibling() {
+		slicesOf := map[[2]string][]*discoveryv1.EndpointSlice{}
+		for _, slice := range in.slices {
+			service := [2]string{slice.Namespace, slice.Labels[discoveryv1.LabelServiceName]}
+			slicesOf[service] = append(slicesOf[service], slice)
+		}
+		for _, s := range in.services {
+			all = append(all, serviceClaims(n, s, slicesOf[[2]string{s.Namespace, s.Name}])...)
+		}
+	}
+	for _, pod := range in.pods {
+		if hasHostPorts(n, pod) {
+			all = append(all, podClaims(n, pod, in.attached)...)
+		}
+	}
+	slices.SortFunc(all, func(a, b claim) int { return cmp.Or(a.since.Compare(b.since), cmp.Compare(a.ID, b.ID)) })
+	return slices.CompactFunc(all, func(a, b claim) bool { return a.ID == b.ID })
+}
+
+// balances reports whether this node is the Service's load balancer. Only the
+// first node is, so that a Service's status has one author.
+func balances(n *plan.Node, s *corev1.Service) bool {
+	return n.Index == 0 && defaultBalancer(s)
+}
+
+func defaultBalancer(s *corev1.Service) bool {
+	return s.Spec.Type == corev1.ServiceTypeLoadBalancer && s.Spec.LoadBalancerClass == nil
+}
+
+// keepsClients reports whether the Service's pods should see their clients' addresses.
+func keepsClients(s *corev1.Service) bool {
+	return s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
+}
+
+func balancerID(s *corev1.Service, p corev1.ServicePort) string {
+	return fmt.Sprintf("%s/balancer/%s/%d", s.UID, p.Protocol, p.Port)
+}
+
+func serviceClaims(n *plan.Node, s *corev1.Service, endpointSlices []*discoveryv1.EndpointSlice) []claim {
+	var all []claim
+	add := func(id string, p corev1.ServicePort, port int32, targets []netip.AddrPort) {
+		all = append(all, claim{
+			Listener: ports.Listener{
+				ID: id, Owner: "Service " + s.Namespace + "/" + s.Name,
+				Protocol: ports.Protocol(p.Protocol), Port: uint16(port), Targets: targets,
+				// On the node ports too, which would otherwise be a way around.
+				SourceRanges: sourceRanges(s),
+			},
+			object: corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: s.Namespace, Name: s.Name, UID: s.UID},
+			since:  s.CreationTimestamp.Time,
+		})
+	}
+	for _, p := range s.Spec.Ports {
+		targets := at(clusterIPs(s), p.Port)
+		if p.NodePort != 0 {
+			var node []netip.Addr
+			for _, ip := range clusterIPs(s) {
+				node = append(node, familyOf(n, ip).Node(n.Index))
+			}
+			targets = at(node, p.NodePort)
+			add(fmt.Sprintf("%s/node/%s/%d", s.UID, p.Protocol, p.NodePort), p, p.NodePort, targets)
+		}
+		if !balances(n, s) {
+			continue
+		}
+		local := keepsClients(s)
+		// No other node balances, so the client's address gives way to an answer.
+		detour := local && onlyElsewhere(n, p, endpointSlices)
+		if detour {
+			targets = at(clusterIPs(s), p.Port)
+		} else if local && p.NodePort == 0 {
+			targets = localTargets(n, s, p, endpointSlices)
+		}
+		add(balancerID(s, p), p, p.Port, targets)
+		all[len(all)-1].detour = detour
+	}
+	return all
+}
+
+func clusterIPs(s *corev1.Service) []netip.Addr {
+	var ips []netip.Addr
+	for _, text := range s.Spec.ClusterIPs {
+		if ip := kubeaddr.ParseIP(text); ip.IsValid() {
+			ips = append(ips, ip)
+		}
+	}
+	return ips
+}
+
+// sourceRanges keeps a range that it cannot read, as the zero prefix: the agent
+// then refuses the listener, where leaving it out could admit everyone.
+func sourceRanges(s *corev1.Service) []netip.Prefix {
+	if !defaultBalancer(s) {
+		return nil
+	}
+	texts := s.Spec.LoadBalancerSourceRanges
+	if list := strings.TrimSpace(s.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]); len(texts) == 0 && list != "" {
+		texts = strings.Split(list, ",")
+	}
+	var ranges []netip.Prefix
+	for _, text := range texts {
+		ranges = append(ranges, kubeaddr.ParseCIDR(strings.TrimSpace(text)))
+	}
+	return ranges
+}
+
+// hasHostPorts reports whether a pod wants ports of this node.
+func hasHostPorts(n *plan.Node, pod *corev1.Pod) bool {
+	return pod.Spec.NodeName == n.Name && !kubeaddr.Finished(pod) && len(hostPorts(pod)) > 0
+}
+
+func podClaims(n *plan.Node, pod *corev1.Pod, attached []cni.Attachment) []claim {
+	var all []claim
+	for _, p := range hostPorts(pod) {
+		hostIP := kubeaddr.ParseIP(p.HostIP)
+		if p.HostIP != "" && !hostIP.IsValid() {
+			continue // The plugin refuses the pod, and says why.
+		}
+		all = append(all, claim{
+			Listener: ports.Listener{
+				ID:    fmt.Sprintf("%s/%s/%s/%d", pod.UID, hostIP, p.Protocol, p.HostPort),
+				Owner: "Pod " + pod.Namespace + "/" + pod.Name, Protocol: ports.Protocol(p.Protocol),
+				Port: uint16(p.HostPort), HostIP: hostIP, Targets: hostPortTargets(n, pod, p, attached),
+			},
+			object: corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID},
+			since:  pod.CreationTimestamp.Time,
+		})
+	}
+	return all
+}
+
+// hostPorts includes every port of a hostNetwork pod, for which the API server
+// fills in hostPort.
+func hostPorts(pod *corev1.Pod) []corev1.ContainerPort {
+	return slices.DeleteFunc(kubeaddr.Ports(pod), func(p corev1.ContainerPort) bool { return p.HostPort == 0 })
+}
+
+// hostPortTargets prefers the node's address, which is known before the pod
+// starts. A hostIP that is not the node's names an address of the host, at
+// which the agent cannot reach the node; then it goes straight to the pod.
+func hostPortTargets(n *plan.Node, pod *corev1.Pod, p corev1.ContainerPort, attached []cni.Attachment) []netip.AddrPort {
+	var node []netip.Addr
+	hostIP := kubeaddr.ParseIP(p.HostIP)
+	for _, f := range n.Addresses.Families() {
+		ip := f.Node(n.Index)
+		if p.HostIP == "" || hostIP == ip || hostIP.IsUnspecified() && hostIP.Is4() == ip.Is4() || pod.Spec.HostNetwork {
+			node = append(node, ip)
+		}
+	}
+	// For clients on the host, the node's API port always leads to the API server.
+	if len(node) > 0 && (p.HostPort != nodefs.APIPort || pod.Spec.HostNetwork) {
+		return at(node, p.HostPort)
+	}
+	for _, a := range attached {
+		if a.Is(string(pod.UID), pod.Annotations) {
+			return at(a.Addrs, p.ContainerPort)
+		}
+	}
+	return nil
+}
+
+func familyOf(n *plan.Node, ip netip.Addr) addrs.Family {
+	if ip.Is4() {
+		return n.Addresses.IPv4
+	}
+	return n.Addresses.IPv6
+}
+
+func at(ips []netip.Addr, port int32) []netip.AddrPort {
+	var targets []netip.AddrPort
+	for _, ip := range ips {
+		targets = append(targets, netip.AddrPortFrom(ip, uint16(port)))
+	}
+	return targets
+}

@@ -1,0 +1,4 @@
+package fakeowner
+
+// This architecture has only the newer forms.
+var olderForms []form

@@ -1,0 +1,72 @@
+package intercept
+
+import (
+	"errors"
+	"slices"
+
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// asking returns the pod's profile, which may be nil, changed to ask the
+// listener at path about calls. What the profile forbids stays forbidden.
+func asking(profile *specs.LinuxSeccomp, calls []Syscall, path string) (*specs.LinuxSeccomp, error) {
+	if profile == nil {
+		profile = &specs.LinuxSeccomp{DefaultAction: specs.ActAllow, Architectures: architectures}
+	}
+	if profile.ListenerPath != "" {
+		return nil, errors.New("this node has a single ID, and needs the container's one seccomp listener for itself; remove listenerPath from the profile")
+	}
+	var asked []string
+	var added []specs.LinuxSyscall
+	add := func(name string, action specs.LinuxSeccompAction, conditions ...specs.LinuxSeccompArg) {
+		added = append(added, specs.LinuxSyscall{Names: []string{name}, Action: action, Args: conditions})
+	}
+	for _, call := range calls {
+		if !call.Always && !Allows(profile, call.Name) {
+			continue
+		} else if slices.Contains(asked, call.Name) {
+			// Two features share it, so neither's conditions hold.
+			added = slices.DeleteFunc(added, func(rule specs.LinuxSyscall) bool { return rule.Names[0] == call.Name })
+			call.Only, call.Others = nil, nil
+		}
+		asked = append(asked, call.Name)
+		if call.Only == nil {
+			add(call.Name, specs.ActNotify)
+		}
+		for _, condition := range call.Only {
+			add(call.Name, specs.ActNotify, condition)
+		}
+		for _, condition := range call.Others {
+			add(call.Name, specs.ActAllow, condition)
+		}
+	}
+	changed := *profile
+	changed.ListenerPath, changed.Syscalls = path, nil
+	for _, rule := range profile.Syscalls {
+		rule.Names = slices.DeleteFunc(slices.Clone(rule.Names), func(name string) bool { return slices.Contains(asked, name) })
+		if len(rule.Names) > 0 {
+			changed.Syscalls = append(changed.Syscalls, rule)
+		}
+	}
+	changed.Syscalls = append(changed.Syscalls, added...)
+	return &changed, nil
+}
+
+// Allows reports whether the profile lets a call pass with any arguments.
+func Allows(profile *specs.LinuxSeccomp, name string) bool {
+	if profile == nil {
+		return true
+	}
+	passes := func(a specs.LinuxSeccompAction) bool { return a == specs.ActAllow || a == specs.ActLog }
+	allowed := passes(profile.DefaultAction)
+	for _, rule := range profile.Syscalls {
+		switch {
+		case !slices.Contains(rule.Names, name):
+		case !passes(rule.Action):
+			return false
+		case len(rule.Args) == 0:
+			allowed = true
+		}
+	}
+	return allowed
+}

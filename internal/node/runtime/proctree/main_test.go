@@ -1,0 +1,9 @@
+package proctree
+
+import (
+	"testing"
+
+	"kelp/test/leaks"
+)
+
+func TestMain(m *testing.M) { leaks.Main(m) }

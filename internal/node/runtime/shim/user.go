@@ -1,0 +1,46 @@
+package shim
+
+import (
+	"context"
+	"path/filepath"
+
+	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
+	"github.com/containerd/containerd/v2/core/mount"
+	specs "github.com/opencontainers/runtime-spec/specs-go"
+
+	"kelp/internal/contract/nodefs"
+	"kelp/internal/node/runtime/intercept"
+	"kelp/internal/node/runtime/singleid"
+	"kelp/internal/node/runtime/spec"
+)
+
+// fitUser checks that the container's user exists, or, on a node with a single
+// ID, arranges for it to seem to.
+func (s *service) fitUser(c *container, r *taskapi.CreateTaskRequest, config *specs.Spec) (err error) {
+	if !singleid.Applies(s.node) {
+		return spec.CheckUser(config, s.node)
+	}
+	// The user's home is in the image. containerd unmounts it with the bundle.
+	root := filepath.Join(r.Bundle, "rootfs")
+	if err := mount.All(mount.FromProto(r.Rootfs), root); err != nil {
+		return err
+	}
+	r.Rootfs = nil
+	c.ids, err = singleid.Fit(root, config, &s.tracer)
+	return err
+}
+
+// takeCalls answers the system calls that the container's features need, if it has any.
+func (s *service) takeCalls(ctx context.Context, c *container, id string, config *specs.Spec) (err error) {
+	if c.ids != nil {
+		ctx = context.WithoutCancel(ctx)
+		c.calls, err = intercept.Listen(ctx, nodefs.Run+"/seccomp-"+id, config.Linux, &s.tracer, c.ids.Feature(ctx))
+	}
+	return err
+}
+
+// close lets go of a container that has ended, or could not be made.
+func (c *container) close() {
+	c.calls.Close()
+	c.ids.Close()
+}

@@ -1,0 +1,9 @@
+package supervise
+
+import (
+	"testing"
+
+	"kelp/test/leaks"
+)
+
+func TestMain(m *testing.M) { leaks.Main(m) }

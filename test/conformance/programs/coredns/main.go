@@ -1,0 +1,10 @@
+// Command coredns is CoreDNS with the few plugins that upstream's tests configure.
+package main
+
+import (
+	"github.com/coredns/coredns/coremain"
+	_ "github.com/coredns/coredns/plugin/hosts"
+	_ "github.com/coredns/coredns/plugin/log"
+)
+
+func main() { coremain.Run() }

@@ -1,0 +1,50 @@
+package upstream
+
+import "testing"
+
+const (
+	apiServer = "k8s.io/apiserver/pkg/"
+	etcd      = "go.etcd.io/etcd/server/v3/"
+
+	kelpsControlPlane = "internal/node/controlplane/"
+)
+
+func TestTheAPIServersStart(t *testing.T) {
+	r := relies(t, kelpsControlPlane+"apiserver.go", "serveAPI takes every step that upstream's Run takes")
+	r.in(kubernetes+"cmd/kube-apiserver/app", "Run").between("opts.InformerName == nil", "prepared.Run(ctx)").
+		lists(`(\w+)\(`, "NewInformerName", "NewConfig", "Complete", "CreateServerChain", "PrepareRun")
+
+	r = relies(t, kelpsControlPlane+"builtin.go", "the server shares its config's set of disabled hooks, and skips a hook that is in it")
+	r.in(apiServer+"server", "completedConfig.New").has("disabledPostStartHooks: c.DisabledPostStartHooks,")
+	r.in(apiServer+"server", "GenericAPIServer.AddPostStartHook").has("if s.disabledPostStartHooks.Has(name) {")
+
+	r = relies(t, kelpsControlPlane+"builtin.go", "upstream's two hooks create these objects, and no others")
+	r.in(kubernetes+"pkg/registry/rbac/rest", "RESTStorageProvider.PostStartHook").lists(`bootstrappolicy\.(\w+)`,
+		"ClusterRoles", "ControllerRoles", "ClusterRoleBindings", "ControllerRoleBindings", "NamespaceRoles", "NamespaceRoleBindings",
+		"ClusterRolesToAggregate", "ClusterRoleBindingsToSplit")
+	r.in(kubernetes+"pkg/registry/scheduling/rest", "AddSystemPriorityClasses").lists(`range ([\w.]+)`, "schedulingapiv1.SystemPriorityClasses")
+
+	r = relies(t, kelpsControlPlane+"openapi.go", "with SkipOpenAPIInstallation, the server builds no OpenAPI document")
+	r.in(apiServer+"server", "GenericAPIServer.PrepareRun").has("!s.skipOpenAPIInstallation {", ".InstallV2(", "!s.skipOpenAPIInstallation {", ".InstallV3(")
+
+	r = relies(t, kelpsControlPlane+"health.go", "/readyz gives each check that fails a line of this form")
+	r.in(apiServer+"server/healthz", "handleRootHealth").has(`"[-]%s failed`)
+}
+
+func TestTheKeysThatAFullEtcdMustTake(t *testing.T) {
+	r := relies(t, kelpsControlPlane+"etcdspace/etcdspace.go", "these are the API server's keys for compactions, its own leases and Nodes")
+	r.in(apiServer+"storage/etcd3", "compactRevKey").has(`"compact_rev_key"`)
+	r.in(kubernetes+"pkg/controlplane", "Config.createLeaseReconciler").has(`"/masterleases/"`)
+	r.in(kubernetes+"pkg/kubeapiserver", "SpecialDefaultResourcePrefixes").has(`Resource: "nodes"}: "minions"`)
+	r.in(kubernetes+"pkg/kubeapiserver/options", "DefaultEtcdPathPrefix").has(`"/registry"`)
+
+	r = relies(t, kelpsControlPlane+"etcdspace/etcdspace.go", "the API server creates and updates objects in transactions")
+	r.in(apiServer+"storage/etcd3", "store.Create").has(".OptimisticPut(")
+	r.in(apiServer+"storage/etcd3", "store.GuaranteedUpdate").has(".OptimisticPut(")
+	r.in("go.etcd.io/etcd/client/v3/kubernetes", "Client.OptimisticPut").has(".Txn(ctx)", ").Then( clientv3.OpPut(")
+}
+
+func TestEtcdsFiles(t *testing.T) {
+	r := relies(t, kelpsControlPlane+"etcdcheck/etcdcheck.go", "a database that a leader has sent lies under this name until it is put in place")
+	r.in(etcd+"etcdserver/api/snap", "Snapshotter.dbFilePath").has(`"%016x.snap.db"`)
+}
