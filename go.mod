@@ -70,6 +70,7 @@ require (
 	k8s.io/component-base v0.37.3
 	k8s.io/component-helpers v0.37.3
 	k8s.io/cri-api v0.37.3
+	k8s.io/cri-streaming v0.37.0
 	k8s.io/klog/v2 v2.140.0
 	k8s.io/kube-proxy v0.0.0
 	k8s.io/kubectl v0.0.0
@@ -336,7 +337,6 @@ require (
 	k8s.io/cluster-bootstrap v0.0.0
 	k8s.io/controller-manager v0.37.3 // indirect
 	k8s.io/cri-client v0.37.0 // indirect
-	k8s.io/cri-streaming v0.37.0 // indirect
 	k8s.io/csi-translation-lib v0.0.0 // indirect
 	k8s.io/dynamic-resource-allocation v0.37.3 // indirect
 	k8s.io/endpointslice v0.0.0 // indirect

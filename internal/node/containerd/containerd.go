@@ -41,7 +41,8 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err != nil {
 		return fmt.Errorf("serve containerd's metrics: %w", err)
 	}
-	registerAPI(count, finishStarts, preferLoaded(images), passPullCredentials, syncPullRecords, keepReadOnly, refuseUnfitPods(n), new(streamRelay).intercept, passTarget, users.Intercept)
+	registerAPI(count, finishStarts, preferLoaded(images), passPullCredentials, syncPullRecords, keepReadOnly, refuseUnfitPods(n), new(streamRelay).intercept,
+		new(gvisorForwarder).intercept, passTarget, users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
 	sweepNetns()
 

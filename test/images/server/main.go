@@ -2,17 +2,20 @@
 //
 //	7007, TCP and UDP  sends back what it gets
 //	7008, TCP and UDP  answers "HOSTNAME CLIENT-ADDRESS"
-//	8080, HTTP         / answers the same; /env/NAME gives a variable
+//	8080, HTTP         / answers the same; /env/NAME gives a variable,
+//	                   and /header/NAME a header of the request
 //	8443, HTTPS        if /tls has tls.crt and tls.key: an admission webhook
 //	                   at /admit, and the API group greetings.example.com/v1
 //
 // As "server get URL" it instead prints the status of one request, which
-// busybox cannot make over modern TLS.
+// busybox cannot make over modern TLS. As "server slow-sum ADDRESS" it listens only
+// there, is slow to start reading, and answers with the SHA-256 of all that it got.
 //
 // It is built by itself, so it may import only the standard library.
 package main
 
 import (
+	"crypto/sha256"
 	"crypto/tls"
 	"encoding/json"
 	"fmt"
@@ -23,12 +26,18 @@ import (
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 )
 
 func main() {
 	if len(os.Args) == 3 && os.Args[1] == "get" {
 		client := http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
 		fmt.Println(must(client.Get(os.Args[2])).Status)
+		return
+	}
+	if len(os.Args) == 3 && os.Args[1] == "slow-sum" {
+		serveTCP(os.Args[2], slowSum)
+		awaitStop()
 		return
 	}
 	serveTCP(":7007", func(c net.Conn) { _, _ = io.Copy(c, c) })
@@ -40,6 +49,9 @@ func main() {
 	http.HandleFunc("/env/{name}", func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.WriteString(w, os.Getenv(r.PathValue("name"))+"\n")
 	})
+	http.HandleFunc("/header/{name}", func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.WriteString(w, r.Header.Get(r.PathValue("name"))+"\n")
+	})
 	http.HandleFunc("POST /admit", admit)
 	http.HandleFunc("/apis/"+group, discovery)
 	http.HandleFunc("/apis/"+group+"/greetings/{name}", greeting)
@@ -50,7 +62,18 @@ func main() {
 	// Last, so that a probe of this port vouches for all.
 	l := must(net.Listen("tcp", ":8080"))
 	go func() { log.Fatal(http.Serve(l, nil)) }()
+	awaitStop()
+}
 
+func slowSum(c net.Conn) {
+	time.Sleep(2 * time.Second)
+	sum := sha256.New()
+	if _, err := io.Copy(sum, c); err == nil {
+		_, _ = fmt.Fprintf(c, "%x", sum.Sum(nil))
+	}
+}
+
+func awaitStop() {
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM, syscall.SIGINT)
 	fmt.Println("listening")

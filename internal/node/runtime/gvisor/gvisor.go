@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 
 	"github.com/containerd/containerd/api/types"
 	"github.com/containerd/typeurl/v2"
@@ -31,7 +32,7 @@ const (
 )
 
 // Main runs one step: info, fit ID BUNDLE, or release ID. In a sandbox, it runs
-// follow, with three words for each share.
+// follow, with three words for each share, or dial PORT.
 func Main(ctx context.Context, args []string, stdout io.Writer) error {
 	switch {
 	case len(args) == 1 && args[0] == "info":
@@ -41,6 +42,8 @@ func Main(ctx context.Context, args []string, stdout io.Writer) error {
 		return errors.Join(forgetHolders(ctx, "."), idledger.Ledger(nodefs.IDs).Release(ctx, ownerOf(args[1])))
 	case len(args)%3 == 1 && args[0] == "follow":
 		return follow(ctx, args[1:], stdout)
+	case len(args) == 2 && args[0] == "dial":
+		return dial(args[1], os.Stdin, stdout)
 	case len(args) == 3 && args[0] == "fit":
 		n, err := plan.Load()
 		if err != nil {
