@@ -112,14 +112,18 @@ func printStatus(w io.Writer, s cluster.Status) {
 		printf(w, "%s\t%s\t%s\t%s\n", p.Name, endpoint, handshake, mtu)
 	}
 	if len(s.Ports) > 0 {
-		printf(w, "\nPORT\tFOR\tON THE HOST\n")
+		printf(w, "\nPORT\tFOR\tURL\tON THE HOST\n")
 	}
 	for _, p := range s.Ports {
 		var addresses []string
 		for _, address := range p.Addresses {
 			addresses = append(addresses, address.String())
 		}
-		printf(w, "%d/%s\t%s\t%s\n", p.Port, p.Protocol, untrusted.Text(p.Owner), cmp.Or(strings.Join(addresses, ", "), p.Message()))
+		where := cmp.Or(strings.Join(addresses, ", "), p.Message())
+		if p.Moved != "" {
+			where += ", since " + p.Moved
+		}
+		printf(w, "%d/%s\t%s\t%s\t%s\n", p.Port, p.Protocol, untrusted.Text(p.Owner), cmp.Or(p.URL, "-"), where)
 	}
 	if len(s.Refusals) > 0 {
 		printf(w, "\nREFUSED\tLAST\tWHAT\n")

@@ -33,6 +33,11 @@ func TestControlPlanes(t *testing.T) {
 	bob.equals("kubectl get nodes -l node-role.kubernetes.io/control-plane -o name | wc -l", "3")
 	bob.equals("kubectl -n kube-system get lease kelp-controllers -o jsonpath={.spec.holderIdentity}", "kelp")
 
+	bob.startNetPodsOn(bob, bob.Host.Name, "balanced")
+	client := bob.startNetPodsOn(dee, dee.Host.Name, "client")[0]
+	bob.netService("before", "balanced", 80, "type: LoadBalancer")
+	before := bob.balancerAddrs("before")[0]
+
 	// Ann's host leads the controllers and serves the worker, and is lost in mid-write.
 	annWrites, bobWrites := ann.start(writer, "ann"), bob.start(writer, "bob")
 	ann.eventually("[ $(wc -l <acknowledged) -ge 5 ]")
@@ -47,6 +52,15 @@ func TestControlPlanes(t *testing.T) {
 		bob.eventually("kubectl logs deployment/web", "listening")
 		bob.run("touch stop")
 		bobWrites.wait()
+	})
+	bob.step("and so do LoadBalancers, old and new", func(bob terminal) {
+		bob.netService("after", "balanced", 81, "type: LoadBalancer")
+		awaitAnswer(bob.t, client, before, 80, "balanced", anyClient)
+		awaitAnswer(bob.t, client, bob.balancerAddrs("after")[0], 81, "balanced", anyClient)
+		for _, host := range []terminal{bob, cy, dee} {
+			awaitAnswer(bob.t, host, netLoopback, 8080, "balanced", anyClient)
+			awaitAnswer(bob.t, host, netLoopback, 8081, "balanced", anyClient)
+		}
 	})
 	written := strings.Fields(ann.run("cat acknowledged") + " " + bob.run("cat acknowledged"))
 	all := "kubectl --request-timeout 20s get configmaps " + strings.Join(written, " ") + " -o name | wc -l"

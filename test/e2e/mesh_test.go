@@ -51,13 +51,14 @@ func TestMesh(t *testing.T) {
 		serveNet(ann.t, outside)
 		awaitAnswer(ann.t, far, ann.netLookup("there", "a", outside.DNSName()), netWhoamiPort, outside.Name, bob.Host.IPv4)
 	})
-	ann.step("every host has the node ports, and the first the balancer", func(ann terminal) {
+	ann.step("every host has the node ports and the balancer", func(ann terminal) {
 		ann.apply(`{apiVersion: v1, kind: Service, metadata: {name: local}, spec: {type: NodePort, externalTrafficPolicy: Local, selector: {run: there},
 			ports: [{name: tcp, port: 7008, nodePort: 30008}, {name: udp, port: 7008, nodePort: 30008, protocol: UDP}]}}`)
 		ann.apply(`{apiVersion: v1, kind: Service, metadata: {name: any}, spec: {type: NodePort, selector: {run: here},
 			ports: [{name: tcp, port: 7008, nodePort: 30009}, {name: udp, port: 7008, nodePort: 30009, protocol: UDP}]}}`)
 		awaitAnswer(ann.t, outside, ann.Host.IPv4, 7080, "there", anyClient)
-		ann.awaitEvent("there", "ClientAddressLost")
+		ann.awaitEvent("there", "ClientAddressLost", "runs on the node kelp")
+		awaitAnswer(ann.t, outside, bob.Host.IPv4, 7080, "there", outside.IPv4)
 		awaitAnswer(ann.t, outside, bob.Host.IPv4, 30009, "here", anyClient)
 		awaitAnswer(ann.t, outside, bob.Host.IPv4, 30008, "there", outside.IPv4)
 		check(ann.t, droppedBehindPort.check(netProbe{outside, ann.Host.IPv4, 30008}, netProbe{outside, bob.Host.IPv4, 30008}))

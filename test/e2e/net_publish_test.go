@@ -36,9 +36,6 @@ func TestNetPublishOnLoopback(t *testing.T) {
 
 	s.step("each kind of port opens", func(s terminal) {
 		s.netService("web", "web", 17002, "type: LoadBalancer, externalTrafficPolicy: Local")
-		if got := s.netAddrs("service web", ".status.loadBalancer.ingress[*].ip"); len(got) != 1 || got[0] != netLoopback {
-			s.t.Errorf("the status has %v", got)
-		}
 		s.awaitEvent("web", "Published", "127.0.0.1:17001", "127.0.0.1:17002")
 	})
 	ports := []int{17001, 17002, s.nodePort("web")}
@@ -76,16 +73,14 @@ func TestNetPublishProblems(t *testing.T) {
 		s.netService("taken", "web", 17003, "type: LoadBalancer")
 		s.awaitEvent("taken", "PortTaken", "17003", "portMappings")
 		s.eventually("kelp status || true", "17003", "/taken", "portMappings")
-		s.eventually("kubectl get service taken -o jsonpath='{.status.loadBalancer.ingress[0].ports[0].error}'", "PortTaken")
+		awaitAnswer(s.t, s, netLoopback, int(s.urlOf("taken", 17003).Port()), "web", anyClient)
 		check(s.t, squatter.Close())
 		awaitAnswer(s.t, s, netLoopback, 17003, "web", anyClient)
-		s.eventually("kubectl get service taken -o jsonpath='{.status}' | grep -v PortTaken")
 	})
-	s.step("a low port is reported with the remedy", func(s terminal) {
-		s.netService("low", "web", 81, "type: LoadBalancer")
-		s.awaitEvent("low", "PortPrivileged", "ip_unprivileged_port_start", "portMappings")
-		s.eventually("kelp status || true", "/low", "ip_unprivileged_port_start")
-		s.equals("kubectl get service low -o jsonpath='{.status.loadBalancer.ingress}'", "")
+	s.step("a low host port opens higher", func(s terminal) {
+		s.startNetPods("low " + netHostPort(81, ""))
+		awaitAnswer(s.t, s, netLoopback, 8081, "low", anyClient)
+		s.awaitEvent("low", "port 81 is open on the host at 127.0.0.1:8081, since the host allows this user ports from 1024 up")
 	})
 	s.step("a pod cannot publish beyond loopback", func(s terminal) {
 		s.createPod("bold", fmt.Sprintf("containers: [{name: c, image: registry.test/server:1, ports: [%s]}]", netHostPort(17004, "hostIP: "+s.Host.IPv4.String())))
@@ -132,7 +127,9 @@ func TestNetPublishOnTheNetwork(t *testing.T) {
 		s.netService("local", "web", 17003, "type: LoadBalancer, externalTrafficPolicy: Local")
 		keepsAddress(s, 17003)
 		keepsAddress(s, s.nodePort("local"))
-		s.eventually("kubectl get service local -o jsonpath='{.status.loadBalancer.ingress[*].ip}'", s.Host.IPv4.String(), s.Host.IPv6.String())
+		if url := s.urlOf("local", 17003); url != netip.AddrPortFrom(s.Host.IPv4, 17003) {
+			s.t.Errorf("the URL has %s", url)
+		}
 		awaitAnswer(s.t, web, s.Host.IPv4, 17003, "web", anyClient)
 	})
 	s.step("no node ports", func(s terminal) {

@@ -66,7 +66,7 @@ func TestSettingsChangeOnARunningCluster(t *testing.T) {
 	s.netService("web", "one", 7200, "type: LoadBalancer")
 	awaitAnswer(t, s.User, loopback, 7200, "one", netip.Addr{})
 	const containers = "kubectl get pod one two -o jsonpath='{..containerID} {..restartCount}'"
-	const balancer = "kubectl get service web -o jsonpath={..ingress..ip}"
+	const balancer = "kelp status -o json | jq -r '.ports[] | select(.port == 7200) | .url'"
 	const published = "kelp status -o json | jq -r '.ports[].addresses[]?'"
 	before := s.run(containers)
 	changesNothing := func(s terminal) {

@@ -23,6 +23,8 @@ func TestStateFormat1Opens(t *testing.T) {
 		"0853c569-4e00-4642-8715-d24755df80c5 95662835-2f3a-4f24-a466-6bc7053d8699 6c5939b0-6759-47a6-9224-cd78d3321c86 "+
 			"6b8a7645-7bc9-4791-be6d-06599339acb7 ca7e8b60-5190-47f0-a6e2-5140c2131860")
 	s.eventually("kubectl exec deployment/reader -- cat /notes/note /door/word", "remembered\nsesame")
+	s.run("kubectl create service loadbalancer new --tcp 80")
+	s.eventually("kubectl get service new -o jsonpath={..ingress..ip}", ".255.254")
 	s.equals("jq .format "+stateDir+"/clusters/kelp/cluster.json", "1")
 }
 
@@ -39,6 +41,10 @@ func TestUpgradeOfARunningCluster(t *testing.T) {
 		prepare: func(s terminal) { check(t, s.Install(*released, "kelp")) },
 	})
 	want := s.startUserPods()
+	s.startNetPods("low", "high")
+	s.netService("low", "low", 80, "type: LoadBalancer")
+	s.netService("high", "high", 8080, "type: LoadBalancer")
+	s.eventually("kubectl get service high -o jsonpath={..ingress..ip}", "127.0.0.1")
 	s.run("kelp shell -- sh -c 'echo kept >/data/file'; kelp snapshot save --volumes old.kelp")
 
 	check(t, s.Install(kelpBinary, "kelp"))
@@ -51,6 +57,9 @@ func TestUpgradeOfARunningCluster(t *testing.T) {
 	for i, witness := range witnesses {
 		s.eventually(witness, want[i])
 	}
+	awaitAnswer(t, s, netLoopback, 8080, "high", anyClient)
+	awaitAnswer(t, s, netLoopback, int(s.urlOf("low", 80).Port()), "low", anyClient)
+	s.eventually(`kubectl exec low -- sh -c "nc $(kubectl get service high -o jsonpath={..ingress..ip}) 8080"`, "high 10.")
 	s.equals("kelp shell -- cat /data/file; kelp status -o json | jq .healthy", "kept\ntrue")
 
 	// The earlier kelp has kept this image's blobs in the node.

@@ -29,6 +29,8 @@ type Network struct {
 	// on loopback. It does not open the API to them.
 	PublishToAllUsers bool `json:"publishToAllUsers,omitempty"`
 	// PortMappings publish ports of the cluster under other numbers on the host.
+	// Without a mapping, a port that the host forbids opens 8000 higher, so 80 opens
+	// as 8080. To prevent that, map the port to itself.
 	PortMappings []PortMapping `json:"portMappings,omitempty"`
 
 	// HostLoopbackPorts are the host's TCP and UDP ports that pods may reach. A pod
@@ -74,12 +76,15 @@ func (m PortMapping) covers(protocol string) bool {
 	return m.Protocol == "" || protocol == "" || m.Protocol == protocol
 }
 
-// HostPort is the host port at which a port of the cluster is published.
+// Mapping is the index of the mapping for a port of the cluster, or -1.
+func (n *Network) Mapping(protocol string, port uint16) int {
+	return slices.IndexFunc(n.PortMappings, func(m PortMapping) bool { return m.Port == port && m.covers(protocol) })
+}
+
+// HostPort is the host port that the settings give a port of the cluster.
 func (n *Network) HostPort(protocol string, port uint16) uint16 {
-	for _, m := range n.PortMappings {
-		if m.Port == port && m.covers(protocol) {
-			return m.HostPort
-		}
+	if i := n.Mapping(protocol, port); i >= 0 {
+		return n.PortMappings[i].HostPort
 	}
 	return port
 }

@@ -23,6 +23,10 @@ const (
 	MaxText = 512
 )
 
+// Shift turns a port that the host forbids into the usual one for it: 80 into 8080,
+// and 443 into 8443.
+const Shift = 8000
+
 // Protocol is a transport, spelled as Kubernetes spells it.
 type Protocol string
 
@@ -39,8 +43,17 @@ type Listener struct {
 	// Owner tells the user what the port is for: "Service default/web".
 	Owner    string   `json:"owner"`
 	Protocol Protocol `json:"protocol"`
-	// Port is the port asked for. The user's config may map it to another.
-	Port uint16 `json:"port"`
+	// Port is the port asked for. The user's config may map it to another. If it
+	// does not, a port that the host forbids opens Shift higher, unless Exact is set.
+	Port  uint16 `json:"port"`
+	Exact bool   `json:"exact,omitempty"`
+	// Scheme is "http" or "https" if the port is known to speak that.
+	Scheme string `json:"scheme,omitempty"`
+	// Spare is the ID of another listener that leads to the same place. It stands
+	// in for this one while this one cannot open.
+	Spare string `json:"spare,omitempty"`
+	// OnDemand keeps a spare closed, and without a result, until it is first needed.
+	OnDemand bool `json:"onDemand,omitempty"`
 	// HostIP narrows the listener to one host address. It cannot reach beyond
 	// loopback and the address that the user published. An unspecified address
 	// or the node's own means the same as none.
@@ -87,8 +100,13 @@ type Result struct {
 	// the unspecified one.
 	Addresses []netip.AddrPort `json:"addresses,omitempty"`
 	// Reachable are addresses at which clients reach the listener, best first
-	// and never unspecified: what a LoadBalancer's status should show.
+	// and never unspecified.
 	Reachable []netip.Addr `json:"reachable,omitempty"`
+	// URL works from the host. It may be that of the spare, even beside a Problem.
+	URL string `json:"url,omitempty"`
+	// Moved says why Addresses have another port than the one asked for, unless the
+	// user's config is the cause.
+	Moved string `json:"moved,omitempty"`
 	// Reason, Problem and Remedy are set while the listener is not open. The
 	// agent keeps trying.
 	Reason  Reason `json:"reason,omitempty"`
@@ -106,6 +124,9 @@ func (r Result) Message() string {
 	if r.Remedy != "" {
 		message += "; " + r.Remedy
 	}
+	if r.URL != "" {
+		message += "; meanwhile use " + r.URL
+	}
 	return message
 }
 
@@ -116,6 +137,8 @@ func (l Listener) Check() error {
 		return errors.New("only TCP and UDP can be published")
 	case l.Port == 0:
 		return errors.New("the port is 0")
+	case l.Scheme != "" && l.Scheme != "http" && l.Scheme != "https":
+		return errors.New("the scheme is neither http nor https")
 	case l.HostIP.Zone() != "":
 		return errors.New("the host address has a zone")
 	case len(l.SourceRanges) > MaxSourceRanges:

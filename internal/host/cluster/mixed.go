@@ -52,7 +52,7 @@ func (s *start) enrolInMixed(ctx context.Context, b *Bootstrap) error {
 	if r.Addresses, err = mixedAddresses(e.Cluster, s.config.Network, s.hostRanges); err != nil {
 		return err
 	}
-	// Index 0 would make it the cluster's load balancer.
+	// Index 0 is for the node with which a cluster began.
 	r.Joined = &state.Joined{Cluster: e.Cluster.Server, Index: 1, Worker: true, Mixed: &e.Cluster}
 	if e.Credential != nil {
 		s.files[mixed.CredentialFile] = plan.File{Data: e.Credential, Secret: true}

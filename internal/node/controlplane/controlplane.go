@@ -12,6 +12,7 @@ import (
 	"kelp/internal/node/component"
 	"kelp/internal/node/component/client"
 	"kelp/internal/node/controlplane/backup"
+	"kelp/internal/node/controlplane/balancer"
 	"kelp/internal/node/controlplane/etcd"
 	"kelp/internal/node/controlplane/membership"
 	"kelp/internal/node/controlplane/objects"
@@ -67,6 +68,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	control := func() {
 		parts.Go("kube-controller-manager", controllerManager)
 		parts.Go("kube-scheduler", scheduler)
+		parts.Go("LoadBalancers' addresses", func(ctx context.Context) error { return balancer.Run(ctx, n.Addresses, admin) })
 		if n.Member != nil {
 			parts.Go("join approver", func(ctx context.Context) error { return membership.Approve(ctx, n, admin) })
 		}

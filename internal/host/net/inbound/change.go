@@ -25,7 +25,7 @@ func (p *Publisher) Check(ctx context.Context, next config.Network, wanted []por
 			return explain(err, 0, netip.AddrPortFrom(a, 0), "", "").at("network.publishAddress")
 		}
 	}
-	needed := p.opened(wanted)
+	needed := p.staying(wanted, next)
 	for _, m := range next.PortMappings {
 		for _, protocol := range []ports.Protocol{ports.TCP, ports.UDP} {
 			if port := next.HostPort(string(protocol), m.Port); port != now.HostPort(string(protocol), m.Port) && port == m.HostPort {
@@ -35,14 +35,14 @@ func (p *Publisher) Check(ctx context.Context, next config.Network, wanted []por
 	}
 	held := sync.OnceValue(func() []ports.Held { return append(p.Held(), cluster()...) })
 	for _, l := range needed {
-		placed, _ := place(l, next, p.server.policy)
+		placed, _ := p.place(l, next)
 		for i, address := range placed.addresses {
 			socket := ports.Socket{Protocol: l.Protocol, Address: address}
 			err := try(socket)
 			if err == nil || i > 0 && lacksAddress(err) || errors.Is(err, unix.EADDRINUSE) && holder(held(), socket) != "" {
 				continue
 			}
-			return p.explain(err, &ports.Result{Protocol: l.Protocol, Port: l.Port}, address, func() []ports.Held { return p.others(ctx) }).at(cause(l, now, &next))
+			return p.explain(err, l, address, func() []ports.Held { return p.others(ctx) }).at(cause(l, now, &next))
 		}
 	}
 	return nil
@@ -51,14 +51,13 @@ func (p *Publisher) Check(ctx context.Context, next config.Network, wanted []por
 // Update moves the listeners to where the settings next put them. It fails if a
 // port that was open cannot be opened there. The settings are in force either way.
 func (p *Publisher) Update(ctx context.Context, next config.Network, wanted []ports.Listener) error {
-	wasOpen := p.opened(wanted)
+	staying := p.staying(wanted, next)
 	before := p.settings.Swap(&next)
-	results := p.Reconcile(ctx, wanted)
-	for _, l := range wasOpen {
-		r := results[slices.IndexFunc(results, func(r ports.Result) bool { return r.ID == l.ID })]
-		// To close a port whose hostIP is no longer published is no failure.
-		if _, refused := place(l, next, p.server.policy); refused == nil && r.Problem != "" {
-			return problem{r.Reason, r.Problem, r.Remedy}.at(cause(l, before, &next))
+	_, byID := p.reconcile(ctx, wanted)
+	for _, l := range staying {
+		// It is no failure to close a port whose hostIP is no longer published, or for a shifted one to give way.
+		if a := byID[l.ID]; a != nil && a.problem != nil && (!a.shifted || !a.problem.within) {
+			return a.problem.at(cause(l, before, &next))
 		}
 	}
 	return nil
@@ -68,11 +67,15 @@ func (p *Publisher) Update(ctx context.Context, next config.Network, wanted []po
 // end with their listeners.
 func (p *Publisher) EndDenied(ctx context.Context) error { return p.server.streams.ResetDenied(ctx) }
 
-// opened returns those of wanted that are open.
-func (p *Publisher) opened(wanted []ports.Listener) []ports.Listener {
+// staying returns those of wanted that are open, and that the settings next do not
+// mean to close. To map a shifted port to itself means that.
+func (p *Publisher) staying(wanted []ports.Listener, next config.Network) []ports.Listener {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return slices.DeleteFunc(slices.Clone(wanted), func(l ports.Listener) bool { return p.open[l.ID] == nil })
+	return slices.DeleteFunc(slices.Clone(wanted), func(l ports.Listener) bool {
+		pub, i := p.open[l.ID], next.Mapping(string(l.Protocol), l.Port)
+		return pub == nil || pub.shifted && i >= 0 && next.PortMappings[i].HostPort == l.Port
+	})
 }
 
 // try opens a socket, and closes it again.
@@ -90,7 +93,7 @@ func cause(l ports.Listener, before, next *config.Network) string {
 	if port == before.HostPort(string(l.Protocol), l.Port) && before.PublishAddress != next.PublishAddress {
 		return "network.publishAddress"
 	}
-	if i := slices.IndexFunc(next.PortMappings, func(m config.PortMapping) bool { return m.Port == l.Port && m.HostPort == port }); i >= 0 {
+	if i := next.Mapping(string(l.Protocol), l.Port); i >= 0 {
 		return fmt.Sprintf("network.portMappings[%d]", i)
 	}
 	return "network.portMappings"

@@ -46,13 +46,29 @@ func TestPlace(t *testing.T) {
 		{"", "", "192.0.2.1:80", "NotPublishable"},
 	} {
 		l := ports.Listener{Protocol: ports.TCP, Port: 80, HostIP: address(c.hostIP), Targets: []netip.AddrPort{endpoint(c.target)}}
-		p, problem := place(l, config.Network{PublishAddress: address(c.published)}, testPolicy)
+		p, problem := place(l, config.Network{PublishAddress: address(c.published)}, testPolicy, 0)
 		got := fmt.Sprint(p.addresses, p.route.OwnerOnly)
 		if problem != nil {
 			got = string(problem.reason)
 		}
 		if got != c.want {
 			t.Errorf("%+v: got %s", c, got)
+		}
+	}
+}
+
+func TestAForbiddenPortIsShifted(t *testing.T) {
+	settings := config.Network{PortMappings: []config.PortMapping{{Port: 81, HostPort: 81}, {Port: 82, HostPort: 9000}, {Port: 53, HostPort: 5353, Protocol: "UDP"}}}
+	for _, c := range []struct {
+		port, floor, want uint16
+		exact             bool
+	}{
+		{80, 1024, 8080, false}, {443, 1024, 8443, false}, {1023, 1024, 9023, false}, {1024, 1024, 1024, false}, {80, 80, 80, false},
+		{81, 1024, 81, false}, {82, 1024, 9000, false}, {53, 1024, 8053, false}, {80, 1024, 80, true}, {57536, 60000, 57536, false},
+	} {
+		p, _ := place(ports.Listener{Protocol: ports.TCP, Port: c.port, Exact: c.exact}, settings, testPolicy, c.floor)
+		if got := p.addresses[0].Port(); got != c.want {
+			t.Errorf("%+v: got %d", c, got)
 		}
 	}
 }
@@ -80,7 +96,7 @@ func FuzzRequest(f *testing.F) {
 				return
 			}
 			for _, l := range request.Listeners {
-				p, problem := place(l, config.Network{}, testPolicy)
+				p, problem := place(l, config.Network{}, testPolicy, 1024)
 				if problem != nil {
 					if text := problem.what + problem.remedy; text != ports.Printable(text) {
 						t.Fatalf("%q is not fit to print", text)

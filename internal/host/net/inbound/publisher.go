@@ -3,10 +3,8 @@ package inbound
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"reflect"
-	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -23,6 +21,8 @@ type Publisher struct {
 	settings atomic.Pointer[config.Network]
 	api      netip.AddrPort
 	others   func(context.Context) []ports.Held
+	// floor is the lowest port that the host allowed this user at the last look.
+	floor atomic.Uint32
 
 	// mu is held while open changes, and while its sockets are opened.
 	mu   sync.Mutex
@@ -42,6 +42,7 @@ type published struct {
 func NewPublisher(server *Server, settings config.Network, api netip.AddrPort, others func(context.Context) []ports.Held) *Publisher {
 	p := &Publisher{server: server, api: api, others: others, open: map[string]*published{}}
 	p.settings.Store(&settings)
+	p.floor.Store(uint32(firstUnprivilegedPort()))
 	return p
 }
 
@@ -57,73 +58,32 @@ func (p *Publisher) Held() (held []ports.Held) {
 	return held
 }
 
-// Reconcile opens and closes listeners to match wanted. A later call tries
-// again those that failed.
-func (p *Publisher) Reconcile(ctx context.Context, wanted []ports.Listener) []ports.Result {
-	placements, problems := make([]placement, len(wanted)), make([]*problem, len(wanted))
-	index := map[string]int{}
-	for i, l := range wanted {
-		if _, twice := index[l.ID]; twice || len(l.ID) > ports.MaxText {
-			problems[i] = &problem{reason: ports.NotPublishable, what: "its ID is too long, or not unique"}
-		} else if len(index) == ports.MaxListeners {
-			problems[i] = &problem{ports.NotPublishable, fmt.Sprintf("a node publishes at most %d ports", ports.MaxListeners), "remove some"}
-		} else if placements[i], problems[i] = place(l, *p.settings.Load(), p.server.policy); problems[i] == nil {
-			index[l.ID] = i
-		}
-	}
-	p.mu.Lock()
-	for id, pub := range p.open {
-		if i, ok := index[id]; !ok || wanted[i].Protocol != pub.protocol || !slices.Equal(placements[i].addresses, pub.addresses) {
-			p.close(ctx, pub)
-			delete(p.open, id)
-		}
-	}
-	p.mu.Unlock()
-
-	var hosts hostAddresses
-	others := sync.OnceValue(func() []ports.Held { return p.others(ctx) })
-	results := make([]ports.Result, len(wanted))
-	for i, l := range wanted {
-		r := &results[i]
-		*r = ports.Result{ID: l.ID[:min(len(l.ID), ports.MaxText)], Owner: ports.Printable(l.Owner),
-			Protocol: ports.Protocol(ports.Printable(string(l.Protocol))), Port: l.Port}
-		if problems[i] == nil {
-			if address, err := p.ensure(ctx, l, r, placements[i]); err != nil {
-				problems[i] = p.explain(err, r, address, others)
-			}
-		}
-		if failed := problems[i]; failed != nil {
-			r.Reason, r.Problem, r.Remedy = failed.reason, failed.what, failed.remedy
-			continue
-		}
-		for _, socket := range p.open[l.ID].listeners {
-			r.Addresses = append(r.Addresses, socket.address)
-			r.Reachable = append(r.Reachable, hosts.reachable(socket.address.Addr()))
-		}
-	}
-	return results
+// place is where these settings put a listener on this host.
+func (p *Publisher) place(l ports.Listener, settings config.Network) (placement, *problem) {
+	return place(l, settings, p.server.policy, uint16(p.floor.Load()))
 }
 
 // ensure opens a listener's sockets, or says at which address that failed.
-func (p *Publisher) ensure(ctx context.Context, asked ports.Listener, r *ports.Result, want placement) (failed netip.AddrPort, _ error) {
+func (p *Publisher) ensure(ctx context.Context, a *attempt) (failed netip.AddrPort, _ error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if pub := p.open[r.ID]; pub != nil {
+	asked, want := a.Listener, a.placement
+	if pub := p.open[asked.ID]; pub != nil {
 		if !reflect.DeepEqual(pub.route, want.route) {
 			for _, l := range pub.listeners {
 				l.reroute(want.route)
 			}
 		}
-		pub.placement, pub.owner = want, r.Owner
+		pub.placement, pub.owner = want, asked.Owner
 		return failed, nil
 	}
-	pub := &published{placement: want, protocol: r.Protocol, owner: r.Owner}
+	pub := &published{placement: want, protocol: asked.Protocol, owner: asked.Owner}
 	placed := func() placement {
-		now, _ := place(asked, *p.settings.Load(), p.server.policy)
+		now, _ := p.place(asked, *p.settings.Load())
 		return now
 	}
 	for i, address := range want.addresses {
-		l, err := p.listen(ctx, r.Protocol, address, want.route, placed)
+		l, err := p.listen(ctx, asked.Protocol, address, want.route, placed)
 		if err == nil {
 			pub.listeners = append(pub.listeners, l)
 		} else if i == 0 || !lacksAddress(err) {
@@ -131,7 +91,7 @@ func (p *Publisher) ensure(ctx context.Context, asked ports.Listener, r *ports.R
 			return address, err
 		}
 	}
-	p.open[r.ID] = pub
+	p.open[asked.ID] = pub
 	return failed, nil
 }
 
@@ -154,15 +114,15 @@ func (p *Publisher) close(ctx context.Context, pub *published) {
 	}
 }
 
-func (p *Publisher) explain(err error, r *ports.Result, address netip.AddrPort, others func() []ports.Held) *problem {
+func (p *Publisher) explain(err error, l ports.Listener, address netip.AddrPort, others func() []ports.Held) *problem {
 	var own, elsewhere string
-	if socket := (ports.Socket{Protocol: r.Protocol, Address: address}); errors.Is(err, unix.EADDRINUSE) {
+	if socket := (ports.Socket{Protocol: l.Protocol, Address: address}); errors.Is(err, unix.EADDRINUSE) {
 		api := ports.Held{Socket: ports.Socket{Protocol: ports.TCP, Address: p.api}, Owner: "the cluster's API"}
 		if own = holder(append(p.Held(), api), socket); own == "" {
 			elsewhere = holder(others(), socket)
 		}
 	}
-	return explain(err, r.Port, address, own, elsewhere)
+	return explain(err, l.Port, address, own, elsewhere)
 }
 
 // holder names the owner of a held socket that stands in the way of wanted.

@@ -159,7 +159,7 @@ func TestPublishToAllUsersSparesTheAPI(t *testing.T) {
 }
 
 func TestPortProblems(t *testing.T) {
-	r := newRig(t, rigOptions{Network: config.Network{PortMappings: []config.PortMapping{{Port: 80, HostPort: 8080}}}})
+	r := newRig(t, rigOptions{Network: config.Network{PortMappings: []config.PortMapping{{Port: 80, HostPort: 8080}, {Port: 443, HostPort: 443}}}})
 	r.check(r.host.Sysctl("net/ipv4/ip_unprivileged_port_start=1024"))
 	squatter := must(r.host.Listen("tcp", "127.0.0.1:9000"))(t)
 	r.serve(r.node, 80, whoami)

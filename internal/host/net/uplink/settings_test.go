@@ -128,3 +128,19 @@ func TestChangeOfWhatIsPublished(t *testing.T) {
 	r.echoing(ownLater, nil)
 	r.echoing(r.dial(r.user, "tcp", anyone, at(loopback4, 7004)))
 }
+
+func TestChangeOfAShiftedPort(t *testing.T) {
+	r := newRig(t, rigOptions{})
+	r.serve(r.node, 7, echo)
+	r.publish(ports.Listener{Protocol: ports.TCP, Port: 80, Targets: []netip.AddrPort{at(pod4, 7)}})
+	r.change(config.Network{PortMappings: []config.PortMapping{{Port: 80, HostPort: 7080}}})
+	r.echoing(r.dial(r.user, "tcp", anyone, at(loopback4, 7080)))
+	r.change(config.Network{})
+	shifted := r.echoing(r.dial(r.user, "tcp", anyone, at(loopback4, 8080)))
+
+	r.change(config.Network{PortMappings: []config.PortMapping{{Port: 80, HostPort: 80}}})
+	r.fails(syscall.ECONNRESET, syscall.EPIPE)(shifted, nil)
+	if got := r.status().Ports[0]; got.Reason != ports.PortPrivileged {
+		t.Errorf("got %+v for a port that is mapped to itself", got)
+	}
+}

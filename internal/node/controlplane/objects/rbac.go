@@ -18,9 +18,9 @@ import (
 
 const nodeRole, workerRole = "kelp:node", "kelp:worker"
 
-// workerRules are the rights of kelp's controllers in every node process.
+// nodeRules are the rights of kelp's controllers in every node process.
 // Admission holds a worker to its own volumes.
-func workerRules() []*rbacapply.PolicyRuleApplyConfiguration {
+func nodeRules() []*rbacapply.PolicyRuleApplyConfiguration {
 	read := []string{"get", "list", "watch"}
 	return []*rbacapply.PolicyRuleApplyConfiguration{
 		rule("", read, "namespaces", "nodes", "pods", "services", "persistentvolumeclaims", "persistentvolumes"),
@@ -42,12 +42,12 @@ func rule(group string, verbs []string, resources ...string) *rbacapply.PolicyRu
 }
 
 func installRBAC(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
-	err := installRole(ctx, api, nodeRole, nodefs.NodeAddonsGroup, append(workerRules(), rule("", []string{"patch", "update"}, "services/status")))
+	err := installRole(ctx, api, nodeRole, nodefs.NodeAddonsGroup, nodeRules())
 	if err != nil || n.Member == nil {
 		return err
 	}
 	return errors.Join(
-		installRole(ctx, api, workerRole, nodefs.WorkerAddonsGroup, workerRules()),
+		installRole(ctx, api, workerRole, nodefs.WorkerAddonsGroup, nodeRules()),
 		bind(ctx, api, "kelp:joiners", "system:node-bootstrapper", member.WorkerTokens, member.ControlPlaneTokens),
 	)
 }

@@ -5,11 +5,10 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/utils/ptr"
 
 	"kelp/internal/contract/addrs"
 	"kelp/internal/contract/nodefs"
@@ -23,7 +22,9 @@ import (
 type claim struct {
 	ports.Listener
 	object corev1.ObjectReference
-	since  time.Time
+	seniority
+	// balancer is set for a LoadBalancer's own port.
+	balancer bool
 	// detour is set where the pods should see the client's address, and cannot.
 	detour bool
 }
@@ -36,7 +37,7 @@ type cluster struct {
 	attached []cni.Attachment
 }
 
-// claims lists what the Services and this node's pods want, the oldest object
+// claims lists what the Services and this node's pods want, the most senior
 // first, so that it keeps a port that two ask for.
 func claims(n *plan.Node, in cluster) []claim {
 	var all []claim
@@ -47,8 +48,9 @@ func claims(n *plan.Node, in cluster) []claim {
 			service := [2]string{slice.Namespace, slice.Labels[discoveryv1.LabelServiceName]}
 			slicesOf[service] = append(slicesOf[service], slice)
 		}
+		order := seniorities(n, in.services)
 		for _, s := range in.services {
-			all = append(all, serviceClaims(n, s, slicesOf[[2]string{s.Namespace, s.Name}])...)
+			all = append(all, serviceClaims(n, s, order[s.UID], slicesOf[[2]string{s.Namespace, s.Name}])...)
 		}
 	}
 	for _, pod := range in.pods {
@@ -56,68 +58,61 @@ func claims(n *plan.Node, in cluster) []claim {
 			all = append(all, podClaims(n, pod, in.attached)...)
 		}
 	}
-	slices.SortFunc(all, func(a, b claim) int { return cmp.Or(a.since.Compare(b.since), cmp.Compare(a.ID, b.ID)) })
-	return slices.CompactFunc(all, func(a, b claim) bool { return a.ID == b.ID })
+	// A mixed cluster expects each port under its own number.
+	for i := range all {
+		all[i].Exact = n.Role.IsMixed()
+	}
+	slices.SortFunc(all, func(a, b claim) int {
+		return cmp.Or(a.since.Compare(b.since), cmp.Compare(a.place, b.place), cmp.Compare(a.ID, b.ID))
+	})
+	return withSpares(slices.CompactFunc(all, func(a, b claim) bool { return a.ID == b.ID }))
 }
 
-// balances reports whether this node is the Service's load balancer. Only the
-// first node is, so that a Service's status has one author.
-func balances(n *plan.Node, s *corev1.Service) bool {
-	return n.Index == 0 && defaultBalancer(s)
-}
-
-func defaultBalancer(s *corev1.Service) bool {
-	return s.Spec.Type == corev1.ServiceTypeLoadBalancer && s.Spec.LoadBalancerClass == nil
-}
-
-// keepsClients reports whether the Service's pods should see their clients' addresses.
-func keepsClients(s *corev1.Service) bool {
-	return s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
-}
-
-func balancerID(s *corev1.Service, p corev1.ServicePort) string {
-	return fmt.Sprintf("%s/balancer/%s/%d", s.UID, p.Protocol, p.Port)
-}
-
-func serviceClaims(n *plan.Node, s *corev1.Service, endpointSlices []*discoveryv1.EndpointSlice) []claim {
+func serviceClaims(n *plan.Node, s *corev1.Service, order seniority, endpointSlices []*discoveryv1.EndpointSlice) []claim {
 	var all []claim
-	add := func(id string, p corev1.ServicePort, port int32, targets []netip.AddrPort) {
-		all = append(all, claim{
+	for _, p := range s.Spec.Ports {
+		c := claim{
 			Listener: ports.Listener{
-				ID: id, Owner: "Service " + s.Namespace + "/" + s.Name,
-				Protocol: ports.Protocol(p.Protocol), Port: uint16(port), Targets: targets,
+				Owner: "Service " + s.Namespace + "/" + s.Name, Protocol: ports.Protocol(p.Protocol),
+				Scheme: guessScheme(p.Protocol, []string{ptr.Deref(p.AppProtocol, ""), p.Name, p.TargetPort.StrVal}, p.Port, p.TargetPort.IntVal),
 				// On the node ports too, which would otherwise be a way around.
 				SourceRanges: sourceRanges(s),
 			},
-			object: corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: s.Namespace, Name: s.Name, UID: s.UID},
-			since:  s.CreationTimestamp.Time,
-		})
-	}
-	for _, p := range s.Spec.Ports {
-		targets := at(clusterIPs(s), p.Port)
+			object:    corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: s.Namespace, Name: s.Name, UID: s.UID},
+			seniority: order,
+		}
+		c.Targets, c.detour = serviceTargets(n, s, p, endpointSlices)
 		if p.NodePort != 0 {
-			var node []netip.Addr
-			for _, ip := range clusterIPs(s) {
-				node = append(node, familyOf(n, ip).Node(n.Index))
-			}
-			targets = at(node, p.NodePort)
-			add(fmt.Sprintf("%s/node/%s/%d", s.UID, p.Protocol, p.NodePort), p, p.NodePort, targets)
+			c.ID, c.Port = fmt.Sprintf("%s/node/%s/%d", s.UID, p.Protocol, p.NodePort), uint16(p.NodePort)
+			all = append(all, c)
 		}
-		if !balances(n, s) {
-			continue
+		if balances(n, s) {
+			// The node port lasts as long as the Service, so it gives a URL that does too.
+			c.Spare, c.balancer = c.ID, true
+			c.ID, c.Port = fmt.Sprintf("%s/balancer/%s/%d", s.UID, p.Protocol, p.Port), uint16(p.Port)
+			all = append(all, c)
 		}
-		local := keepsClients(s)
-		// No other node balances, so the client's address gives way to an answer.
-		detour := local && onlyElsewhere(n, p, endpointSlices)
-		if detour {
-			targets = at(clusterIPs(s), p.Port)
-		} else if local && p.NodePort == 0 {
-			targets = localTargets(n, s, p, endpointSlices)
-		}
-		add(balancerID(s, p), p, p.Port, targets)
-		all[len(all)-1].detour = detour
 	}
 	return all
+}
+
+// serviceTargets says where the host sends the clients of a Service's port.
+func serviceTargets(n *plan.Node, s *corev1.Service, p corev1.ServicePort, endpointSlices []*discoveryv1.EndpointSlice) (_ []netip.AddrPort, detour bool) {
+	local := balances(n, s) && keepsClients(s)
+	switch {
+	case local && onlyElsewhere(n, p, endpointSlices):
+		// Nothing sends the client to another host, so its address gives way to an answer.
+		return at(clusterIPs(s), p.Port), true
+	case p.NodePort != 0:
+		var node []netip.Addr
+		for _, ip := range clusterIPs(s) {
+			node = append(node, familyOf(n, ip).Node(n.Index))
+		}
+		return at(node, p.NodePort), false
+	case local:
+		return localTargets(n, s, p, endpointSlices), false
+	}
+	return at(clusterIPs(s), p.Port), false
 }
 
 func clusterIPs(s *corev1.Service) []netip.Addr {
@@ -128,23 +123,6 @@ func clusterIPs(s *corev1.Service) []netip.Addr {
 		}
 	}
 	return ips
-}
-
-// sourceRanges keeps a range that it cannot read, as the zero prefix: the agent
-// then refuses the listener, where leaving it out could admit everyone.
-func sourceRanges(s *corev1.Service) []netip.Prefix {
-	if !defaultBalancer(s) {
-		return nil
-	}
-	texts := s.Spec.LoadBalancerSourceRanges
-	if list := strings.TrimSpace(s.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]); len(texts) == 0 && list != "" {
-		texts = strings.Split(list, ",")
-	}
-	var ranges []netip.Prefix
-	for _, text := range texts {
-		ranges = append(ranges, kubeaddr.ParseCIDR(strings.TrimSpace(text)))
-	}
-	return ranges
 }
 
 // hasHostPorts reports whether a pod wants ports of this node.
@@ -164,9 +142,10 @@ func podClaims(n *plan.Node, pod *corev1.Pod, attached []cni.Attachment) []claim
 				ID:    fmt.Sprintf("%s/%s/%s/%d", pod.UID, hostIP, p.Protocol, p.HostPort),
 				Owner: "Pod " + pod.Namespace + "/" + pod.Name, Protocol: ports.Protocol(p.Protocol),
 				Port: uint16(p.HostPort), HostIP: hostIP, Targets: hostPortTargets(n, pod, p, attached),
+				Scheme: guessScheme(p.Protocol, []string{p.Name}, p.HostPort, p.ContainerPort),
 			},
-			object: corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID},
-			since:  pod.CreationTimestamp.Time,
+			object:    corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID},
+			seniority: seniority{since: pod.CreationTimestamp.Time},
 		})
 	}
 	return all

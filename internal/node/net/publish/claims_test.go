@@ -19,7 +19,7 @@ import (
 
 var node = &plan.Node{Name: "node", Addresses: addrs.Plan{
 	DualStack: true,
-	IPv4:      addrs.Family{Nodes: netip.MustParsePrefix("10.3.0.0/24")},
+	IPv4:      addrs.Family{Services: netip.MustParsePrefix("10.2.0.0/24"), Nodes: netip.MustParsePrefix("10.3.0.0/24")},
 	IPv6:      addrs.Family{Nodes: netip.MustParsePrefix("fd03::/112")},
 }}
 
@@ -41,6 +41,9 @@ func balancer(edits ...func(*corev1.Service)) *corev1.Service {
 func summary(all []claim) []string {
 	var lines []string
 	for _, c := range all {
+		if c.OnDemand {
+			continue
+		}
 		line := fmt.Sprint(c.Port, " to ", c.Targets)
 		if c.HostIP.IsValid() {
 			line += " on " + c.HostIP.String()
@@ -50,6 +53,9 @@ func summary(all []claim) []string {
 		}
 		if c.detour {
 			line += " by a detour"
+		}
+		if c.Exact {
+			line += " exactly"
 		}
 		lines = append(lines, line)
 	}
@@ -115,10 +121,10 @@ func TestServicesOnSeveralNodes(t *testing.T) {
 		node plan.Node
 		want []string
 	}{
-		"the first node":  {plan.Node{Name: "node"}, []string{"80 to [10.2.0.5:80] by a detour", "30080 to [10.3.0.10:30080]"}},
-		"it with the pod": {plan.Node{Name: "far"}, []string{"80 to [10.3.0.10:30080]", "30080 to [10.3.0.10:30080]"}},
-		"a worker":        {plan.Node{Name: "far", Index: 1}, []string{"30080 to [10.3.0.11:30080]"}},
-		"a sibling":       {plan.Node{Name: "far", Index: 1, Role: plan.Sibling}, nil},
+		"a node without the pod": {plan.Node{Name: "node"}, []string{"80 to [10.2.0.5:80] by a detour", "30080 to [10.2.0.5:80] by a detour"}},
+		"the node with the pod":  {plan.Node{Name: "far", Index: 1, Role: plan.Worker}, []string{"80 to [10.3.0.11:30080]", "30080 to [10.3.0.11:30080]"}},
+		"a sibling":              {plan.Node{Name: "far", Index: 1, Role: plan.Sibling}, nil},
+		"a mixed cluster's":      {plan.Node{Name: "node", Index: 1, Role: plan.MixedWorker}, []string{"30080 to [10.3.0.11:30080] exactly"}},
 	} {
 		c.node.Addresses = node.Addresses
 		if got := summary(claims(&c.node, in)); !slices.Equal(got, c.want) {
@@ -174,5 +180,67 @@ func TestOldestClaimComesFirst(t *testing.T) {
 	young.CreationTimestamp, old.CreationTimestamp = metav1.NewTime(time.Unix(2, 0)), metav1.NewTime(time.Unix(1, 0))
 	if got := claims(node, cluster{pods: []*corev1.Pod{young, old}}); got[0].Owner != "Pod default/b" {
 		t.Errorf("%s comes first", got[0].Owner)
+	}
+}
+
+func TestBalancersKeepTheOrderOfTheirAddresses(t *testing.T) {
+	made := func(name string, second int64, address string) *corev1.Service {
+		return balancer(func(s *corev1.Service) {
+			s.ObjectMeta, s.Status.LoadBalancer.Ingress = meta(name), []corev1.LoadBalancerIngress{{IP: address}}
+			s.CreationTimestamp = metav1.NewTime(time.Unix(second, 0))
+		})
+	}
+	var got []string
+	for _, c := range claims(node, cluster{services: []*corev1.Service{
+		made("new", 6, ""), made("changed-its-type", 1, "10.2.0.250"), made("a-same-second", 5, "10.2.0.253"), made("first", 5, "10.2.0.254"),
+	}}) {
+		if c.Port == 80 {
+			got = append(got, c.object.Name)
+		}
+	}
+	if want := []string{"first", "a-same-second", "changed-its-type", "new"}; !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestEachBalancerPortHasASpare(t *testing.T) {
+	spareOf := func(services ...*corev1.Service) claim {
+		t.Helper()
+		all := claims(node, cluster{services: services})
+		own := all[slices.IndexFunc(all, func(c claim) bool { return c.Port == 80 })]
+		spare := all[slices.IndexFunc(all, func(c claim) bool { return c.ID == own.Spare })]
+		if !slices.Equal(spare.Targets, own.Targets) || spare.Scheme != "http" {
+			t.Errorf("%+v does not stand for %+v", spare, own)
+		}
+		return spare
+	}
+	if got := spareOf(balancer()); got.Port != 30080 || got.OnDemand {
+		t.Errorf("got %+v, want the node port", got)
+	}
+	// Users keep this URL, so no release may change the number.
+	const fixed = 14828
+	bare := balancer(func(s *corev1.Service) { s.Spec.Ports[0].NodePort = 0 })
+	if got := spareOf(bare); got.Port != fixed || !got.OnDemand {
+		t.Errorf("got %+v, want port %d on demand", got, fixed)
+	}
+	rival := balancer(func(s *corev1.Service) { s.ObjectMeta, s.Spec.Ports[0].Port = meta("rival"), fixed })
+	if got := spareOf(bare, rival); got.Port != fixed+1 {
+		t.Errorf("got port %d, want the one after that which a Service has", got.Port)
+	}
+}
+
+func TestGuessScheme(t *testing.T) {
+	for _, c := range []struct {
+		protocol corev1.Protocol
+		label    string
+		number   int32
+		want     string
+	}{
+		{"TCP", "", 80, "http"}, {"TCP", "", 443, "https"}, {"TCP", "websecure", 80, "https"}, {"TCP", "http-metrics", 9100, "http"},
+		{"TCP", "kubernetes.io/h2c", 9000, "http"}, {"TCP", "postgres", 5432, ""}, {"UDP", "https", 443, ""},
+	} {
+		if got := guessScheme(c.protocol, []string{c.label}, c.number); got != c.want {
+			t.Errorf("%+v: got %q", c, got)
+		}
 	}
 }

@@ -1,13 +1,12 @@
 // Package publish opens the cluster's ports on the host. It turns NodePorts,
 // LoadBalancers and hostPorts into the set of listeners that the network agent
-// should hold, and the agent's answers into events and LoadBalancer status. It
-// keeps no state of its own, so either side may restart at any time.
+// should hold, and the agent's answers into events. It keeps no state of its own,
+// so either side may restart at any time.
 package publish
 
 import (
 	"context"
 	"errors"
-	"fmt"
 	"path/filepath"
 	"reflect"
 	"slices"
@@ -17,9 +16,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
@@ -37,14 +33,10 @@ import (
 	"kelp/internal/node/net/cni"
 )
 
-const (
-	retryDelay = time.Second
-	apiTimeout = 10 * time.Second
-)
+const retryDelay = time.Second
 
 type controller struct {
 	node     *plan.Node
-	client   kubernetes.Interface
 	services corelisters.ServiceLister
 	pods     corelisters.PodLister
 	slices   discoverylisters.EndpointSliceLister
@@ -68,18 +60,16 @@ func run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	defer events.Shutdown()
 	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: client.CoreV1().Events("")})
 	c := &controller{
-		node: n, client: client, agent: ports.NewClient(socket),
+		node: n, agent: ports.NewClient(socket),
 		services: services.Lister(), pods: pods.Lister(), slices: endpointSlices.Lister(),
-		announcer: announcer{recorder: events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "kelp-publish", Host: n.Name})},
+		announcer: announcer{node: n, recorder: events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "kelp-publish", Host: n.Name})},
 	}
 	c.results.Store(new(map[string]ports.Result))
 
-	// Status has a loop of its own, so that a slow API server holds up no port.
-	listeners, status := make(signal, 1), make(signal, 1)
+	listeners := make(signal, 1)
 	note := func(object any) {
 		if c.matters(object) {
 			listeners.raise()
-			status.raise()
 		}
 	}
 	var synced []cache.InformerSynced
@@ -96,9 +86,8 @@ func run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 		return nil
 	}
 
-	var loops sync.WaitGroup
-	loops.Go(func() { listeners.follow(ctx, c.syncListeners) })
-	loops.Go(func() { status.follow(ctx, c.syncStatus) })
+	var loop sync.WaitGroup
+	loop.Go(func() { listeners.follow(ctx, c.syncListeners) })
 	c.agent.Run(ctx, func(report []ports.Result) {
 		results := map[string]ports.Result{}
 		for _, r := range report {
@@ -107,7 +96,7 @@ func run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 		c.results.Store(&results)
 		note(nil)
 	})
-	loops.Wait()
+	loop.Wait()
 	return nil
 }
 
@@ -135,10 +124,10 @@ func (s signal) raise() {
 	}
 }
 
-func (s signal) follow(ctx context.Context, round func(context.Context) error) {
+func (s signal) follow(ctx context.Context, round func() error) {
 	for {
 		next := repeatPeriod
-		if err := round(ctx); err != nil && ctx.Err() == nil {
+		if err := round(); err != nil && ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Cannot publish ports")
 			next = retryDelay
 		}
@@ -151,7 +140,7 @@ func (s signal) follow(ctx context.Context, round func(context.Context) error) {
 	}
 }
 
-func (c *controller) syncListeners(context.Context) error {
+func (c *controller) syncListeners() error {
 	var in cluster
 	var errs [4]error
 	in.services, errs[0] = c.services.List(labels.Everything())
@@ -174,32 +163,4 @@ func (c *controller) syncListeners(context.Context) error {
 	}
 	c.announcer.announce(wanted, *c.results.Load(), time.Now())
 	return nil
-}
-
-func (c *controller) syncStatus(ctx context.Context) error {
-	services, err := c.services.List(labels.Everything())
-	errs := []error{err}
-	for _, s := range services {
-		if balances(c.node, s) {
-			errs = append(errs, c.updateStatus(ctx, s))
-		}
-	}
-	return errors.Join(errs...)
-}
-
-func (c *controller) updateStatus(ctx context.Context, s *corev1.Service) error {
-	status, known := balancerStatus(s, *c.results.Load())
-	if !known || equality.Semantic.DeepEqual(status, s.Status.LoadBalancer) {
-		return nil
-	}
-	s = s.DeepCopy()
-	s.Status.LoadBalancer = status
-	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
-	defer cancel()
-	_, err := c.client.CoreV1().Services(s.Namespace).UpdateStatus(ctx, s, metav1.UpdateOptions{})
-	// Either means that a change is on its way to the cache, and another round with it.
-	if err == nil || apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
-		return nil
-	}
-	return fmt.Errorf("set the status of Service %s/%s: %w", s.Namespace, s.Name, err)
 }

@@ -47,40 +47,31 @@ func TestFollowsTheAgent(t *testing.T) {
 		}
 		defer conn.Close()
 		request, err := ports.RequestFormat.Read(conn)
-		if err != nil || len(request.Listeners) != 1 {
-			t.Fatalf("got %v, %v; want one listener", request, err)
+		if err != nil || len(request.Listeners) != 2 {
+			t.Fatalf("got %v, %v; want a listener and its spare", request, err)
 		}
 		r.ID, r.Protocol, r.Port = request.Listeners[0].ID, request.Listeners[0].Protocol, request.Listeners[0].Port
 		if err := ports.ReportFormat.Write(conn, ports.Report{Results: []ports.Result{r}}); err != nil {
 			t.Fatal(err)
 		}
 	}
-	await := func(reason, text string, ips ...string) {
+	await := func(reason, text string) {
 		t.Helper()
 		err := wait.PollUntilContextCancel(ctx, 5*time.Millisecond, true, func(ctx context.Context) (bool, error) {
-			s, err := client.CoreV1().Services("default").Get(ctx, "web", metav1.GetOptions{})
-			if err != nil {
-				return false, err
-			}
 			events, err := client.CoreV1().Events("default").List(ctx, metav1.ListOptions{})
-			return err == nil && slices.EqualFunc(s.Status.LoadBalancer.Ingress, ips, func(i corev1.LoadBalancerIngress, ip string) bool {
-				return i.IP == ip && *i.IPMode == corev1.LoadBalancerIPModeProxy
-			}) && slices.ContainsFunc(events.Items, func(e corev1.Event) bool {
+			return err == nil && slices.ContainsFunc(events.Items, func(e corev1.Event) bool {
 				return e.InvolvedObject.Name == "web" && e.Reason == reason && strings.Contains(e.Message, text)
 			}), err
 		})
 		if err != nil {
-			t.Fatalf("waiting for %s and the addresses %v: %v", reason, ips, err)
+			t.Fatalf("waiting for %s: %v", reason, err)
 		}
 	}
 
-	answer(ports.Result{
-		Addresses: []netip.AddrPort{netip.MustParseAddrPort("127.0.0.1:8080")},
-		Reachable: []netip.Addr{netip.IPv6Loopback(), netip.MustParseAddr("127.0.0.1")},
-	})
-	await("Published", "port 80 is open on the host at 127.0.0.1:8080", "127.0.0.1")
-	answer(ports.Result{Reason: ports.PortTaken, Problem: "it is taken", Remedy: "map it"})
-	await("PortTaken", "it is taken; map it")
+	answer(ports.Result{Addresses: []netip.AddrPort{netip.MustParseAddrPort("127.0.0.1:8080")}, URL: "http://127.0.0.1:8080", Moved: "80 is too low"})
+	await("Published", "port 80 is open on the host at 127.0.0.1:8080, since 80 is too low; use http://127.0.0.1:8080")
+	answer(ports.Result{Reason: ports.PortTaken, Problem: "it is taken", Remedy: "map it", URL: "http://127.0.0.1:30080"})
+	await("PortTaken", "it is taken; map it; meanwhile use http://127.0.0.1:30080")
 }
 
 func TestOnlySomeChangesBringARound(t *testing.T) {
