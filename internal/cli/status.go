@@ -80,6 +80,8 @@ func printStatus(w io.Writer, s cluster.Status) {
 		limits, _ := probe.DescribeLimits(s.Cgroups.Controllers)
 		field("Cgroups", cmp.Or(strings.Join(s.Cgroups.Controllers, ", "), "none"))
 		field("Limits", limits)
+		field("Processes", probe.DescribeProcesses(s.Cgroups.Controllers, s.Kernel))
+		field("Priority", probe.DescribePriority(s.Cgroups.Controllers, s.Kernel))
 	}
 	field("Service", s.Service)
 	for _, m := range s.Mounts {

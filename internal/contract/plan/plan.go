@@ -49,6 +49,8 @@ type Node struct {
 	Cgroups []string `json:"cgroups,omitempty"`
 	// Allowance is what kelp was started with of the machine.
 	Allowance Allowance `json:"allowance,omitzero"`
+	// Kernel is what keeps pods from taking all CPU time and processes without cgroups.
+	Kernel Kernel `json:"kernel,omitzero"`
 	// HostMounts are the host's files that runtime: crun and CDI devices need.
 	HostMounts []config.Mount `json:"hostMounts,omitempty"`
 	// WasUp is set for a cluster that has been up before, and so may hold the
@@ -71,6 +73,18 @@ type Node struct {
 type Allowance struct {
 	CPUs        int    `json:"cpus,omitempty"`
 	MemoryBytes uint64 `json:"memoryBytes,omitempty"`
+}
+
+// Kernel is how the host's kernel shares out CPU time and processes.
+type Kernel struct {
+	// MaxProcesses is the lowest of the limits on the user's processes and threads.
+	MaxProcesses uint64 `json:"maxProcesses"`
+	// OwnPIDMax is set if each PID namespace has its own kernel.pid_max, as since Linux 6.14.
+	OwnPIDMax bool `json:"ownPIDMax"`
+	// TimeSlices is set if a thread can choose its time slice, as since Linux 6.12.
+	TimeSlices bool `json:"timeSlices"`
+	// Autogroup is set if the kernel weighs sessions, and not threads, where no cgroup says otherwise.
+	Autogroup bool `json:"autogroup"`
 }
 
 // IP is the node's primary InternalIP.

@@ -77,6 +77,7 @@ func planNode(c state.Cluster, r *state.Record, cfg config.Config, host probe.Ca
 		Snapshotter: r.Node.Snapshotter,
 		Cgroups:     host.Cgroups.Controllers,
 		Allowance:   host.Allowance,
+		Kernel:      host.Sharing,
 		HostMounts:  at.hostMounts,
 		UserHome:    at.userHome,
 		WasUp:       len(r.CA) > 0,

@@ -10,6 +10,7 @@ import (
 
 	"kelp/internal/contract/config"
 	"kelp/internal/contract/member"
+	"kelp/internal/contract/plan"
 	"kelp/internal/contract/ports"
 	"kelp/internal/host/keeper"
 	"kelp/internal/host/net/mesh"
@@ -50,6 +51,7 @@ type Status struct {
 	SubordinateIDs uint32                  `json:"subordinateIDs"`
 	IDBlocks       *IDBlocks               `json:"idBlocks,omitempty"`
 	Cgroups        *keeper.Cgroups         `json:"cgroups,omitempty"`
+	Kernel         plan.Kernel             `json:"kernel,omitzero"`
 	Service        string                  `json:"service,omitempty"`
 	Mounts         []config.Mount          `json:"mounts,omitempty"`
 	Components     []supervise.Status      `json:"components,omitempty"`
@@ -142,7 +144,7 @@ func inspectNode(ctx context.Context, c state.Cluster) (Status, error) {
 	switch live, err := askNode(ctx, c); {
 	case err == nil:
 		s.State, s.Kubernetes, s.Mounts = live.State, live.Kubernetes, live.Config.Mounts
-		record.Config, s.Cgroups = live.Config, live.Cgroups
+		record.Config, s.Cgroups, s.Kernel = live.Config, live.Cgroups, live.Kernel
 		s.NetworkDriver, s.Components, s.Ports, s.Notes = live.NetworkDriver, live.Components, live.Ports, live.Notes
 		s.Flows, s.Refusals, s.Peers, s.Member = live.Flows, live.Refusals, live.Peers, live.Member
 		s.add(*live.Health)

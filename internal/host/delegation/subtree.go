@@ -56,6 +56,10 @@ func Take(ctx context.Context, source Source, cluster string, keeper int) (Subtr
 		err = dir.Split(keeperLeaf, pids...)
 	}
 	if err == nil {
+		// The agent relays every call of the API.
+		err = dir.Sub(keeperLeaf).Prefer()
+	}
+	if err == nil {
 		err = os.Mkdir(string(tree.Node()), 0o755)
 	}
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 	"kelp/internal/contract/config"
 	"kelp/internal/contract/member"
 	"kelp/internal/contract/nodefs"
+	"kelp/internal/contract/plan"
 	"kelp/internal/contract/ports"
 	"kelp/internal/host/net/mesh"
 	"kelp/internal/host/net/quota"
@@ -52,6 +53,7 @@ type Status struct {
 	Components    []supervise.Status `json:"components"`
 	NetworkDriver string             `json:"networkDriver"`
 	Cgroups       *Cgroups           `json:"cgroups"`
+	Kernel        plan.Kernel        `json:"kernel,omitzero"`
 	Ports         []ports.Result     `json:"ports"`
 	Flows         quota.Usage        `json:"flows,omitzero"`
 	Refusals      []refusal.Count    `json:"refusals,omitempty"`
@@ -105,6 +107,7 @@ func (k *keeper) snapshot() (Status, <-chan struct{}) {
 		Config: k.launch.Plan.Config.WithLive(k.settings.Config), Revision: k.settings.Revision,
 		Member: k.launch.Plan.Member, Notes: slices.Concat(k.launch.Notes, k.settingsNotes()),
 		Cgroups:    &Cgroups{Controllers: append([]string{}, k.launch.Plan.Cgroups...), Path: string(k.launch.Cgroup)},
+		Kernel:     k.launch.Plan.Kernel,
 		Components: slices.Concat([]supervise.Status{{Name: Keeper, State: supervise.Running, PID: os.Getpid()}}, k.outside),
 	}
 	if k.box != nil {

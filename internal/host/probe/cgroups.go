@@ -33,7 +33,7 @@ func tryCgroups(ctx context.Context, u User) Cgroups {
 var limits = []struct{ controller, name, without string }{
 	{cgroup.CPU, "CPU", "CPU limits are not enforced"},
 	{cgroup.Memory, "memory", "memory limits are checked once a second, so a container can pass its limit before it is killed"},
-	{cgroup.PIDs, "PID", "PID limits are not enforced"},
+	{cgroup.PIDs, "PID", "PID limits do not hold for a pod as a whole"},
 }
 
 // DescribeLimits says which of the pods' limits hold with these controllers.

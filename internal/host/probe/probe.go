@@ -52,6 +52,7 @@ type Capabilities struct {
 	Cgroups   Cgroups
 	Allowance plan.Allowance
 	Limits    Limits
+	Sharing   plan.Kernel
 	Policy    Policy
 	// NetworkNotes say what the host's network settings cost.
 	NetworkNotes []string
@@ -80,7 +81,7 @@ func Probe(ctx context.Context, temp string) (c Capabilities) {
 	}
 	c.IDs, c.NetworkNotes = grantedIDs(ctx, c.User), uplink.HostNotes()
 	c.Limits, c.Policy = probeLimits(), probePolicy()
-	c.Allowance = allowance()
+	c.Allowance, c.Sharing = allowance(), probeKernel(c.Limits.Processes)
 	if !c.RealRoot {
 		c.Cgroups = tryCgroups(ctx, c.User)
 	}
@@ -105,6 +106,7 @@ func Probe(ctx context.Context, temp string) (c Capabilities) {
 		c.MapIDs, c.IDs = trial(err), c.IDs.Own()
 		c.Inside, err = tryInside(c.IDs, dir)
 	}
+	c.Sharing.OwnPIDMax = c.Inside.OwnPIDMax
 	if c.Namespaces = trial(err); err != nil || !c.Inside.Mounts.OK() {
 		c.NamespaceSwitch = findSwitch()
 	}

@@ -32,6 +32,8 @@ type Inside struct {
 	Exec, Chown, Overlay Trial
 	// Sockets is the trial of sockets, links, locks and shared mappings there.
 	Sockets Trial
+	// OwnPIDMax is set if a PID namespace has its own kernel.pid_max.
+	OwnPIDMax bool
 }
 
 var insideFormat = wire.Format[Inside]{MaxBytes: 1 << 20}
@@ -59,7 +61,7 @@ func tryInside(ids userns.IDs, dir string) (Inside, error) {
 // RunTrials is the half of Probe in the new namespaces. It works in the empty
 // folder dir, if there is one, and prints the results.
 func RunTrials(ctx context.Context, dir string, out io.Writer) error {
-	var inside Inside
+	inside := Inside{OwnPIDMax: ownsPIDMax()}
 	err := uplink.Probe(ctx)
 	inside.Network = trial(err)
 	_, inside.NetworkFallback = errors.AsType[*uplink.FallbackError](err)

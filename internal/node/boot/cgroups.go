@@ -16,5 +16,11 @@ func openCgroups() error {
 	if err := unix.Mount("", cgroup.Mount, "", flags, ""); err != nil {
 		return fmt.Errorf("make %s writable: %w", cgroup.Mount, err)
 	}
-	return cgroup.Dir(cgroup.Mount).Split("system", os.Getpid())
+	const system = "system"
+	root := cgroup.Dir(cgroup.Mount)
+	if err := root.Split(system, os.Getpid()); err != nil {
+		return err
+	}
+	// The kubelet gives the pods a weight that grows with the number of cores.
+	return root.Sub(system).Prefer()
 }

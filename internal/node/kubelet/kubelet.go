@@ -24,6 +24,7 @@ import (
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
 	"kelp/internal/node/component"
+	"kelp/internal/node/runtime/pidlimit"
 )
 
 func kubeletConfig(n *plan.Node) *kubeletv1beta1.KubeletConfiguration {
@@ -53,6 +54,8 @@ func kubeletConfig(n *plan.Node) *kubeletv1beta1.KubeletConfiguration {
 		EnforceNodeAllocatable: []string{"none"},
 		FailCgroupV1:           new(false),
 		FailSwapOn:             new(false),
+		// Upstream sets no limit, but a node has only its user's processes to give.
+		PodPidsLimit: new(pidlimit.Default(n)),
 		// Only the host's root may lower it.
 		OOMScoreAdj: new(int32(0)),
 		// There is no iptables, and pod links are routed.
@@ -131,6 +134,9 @@ func New(ctx context.Context, n *plan.Node) (run func(context.Context) error, er
 		return nil, fmt.Errorf("kubelet: %w", err)
 	}
 	if err := healCheckpoints(s.RootDirectory); err != nil {
+		return nil, err
+	}
+	if err := pidlimit.Store(n, s.PodPidsLimit); err != nil {
 		return nil, err
 	}
 	deps, err := app.UnsecuredDependencies(ctx, s, gates)

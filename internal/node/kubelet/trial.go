@@ -19,6 +19,7 @@ import (
 
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
+	"kelp/internal/node/runtime/pidlimit"
 )
 
 // triedFile exists once the trials have passed in this life of the node.
@@ -30,6 +31,10 @@ const triedFile = nodefs.Run + "/tried"
 // tries nothing.
 func StartTrials(ctx context.Context, n *plan.Node) (result func() error) {
 	if _, err := os.Stat(triedFile); !errors.Is(err, fs.ErrNotExist) {
+		return func() error { return err }
+	}
+	// The kubelet's settings are not read yet, and a shim needs some limit.
+	if err := pidlimit.Store(n, pidlimit.Default(n)); err != nil {
 		return func() error { return err }
 	}
 	// This takes no time of its own while the control plane starts.

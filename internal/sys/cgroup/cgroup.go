@@ -86,6 +86,15 @@ func (d Dir) Split(leaf string, pids ...int) error {
 	return d.SwitchControllers("+")
 }
 
+// Prefer gives the cgroup the highest weight, a hundred times the usual one, if it has the
+// cpu controller. It then gets nearly all the CPU time that it wants beside its siblings.
+func (d Dir) Prefer() error {
+	if err := d.write("cpu.weight", "10000"); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
 // SwitchControllers hands the controllers down, with the sign "+", or takes them back, with "-".
 func (d Dir) SwitchControllers(sign string) error {
 	for _, c := range d.Controllers() {

@@ -53,6 +53,9 @@ func Main(ctx context.Context, args []string, stdout io.Writer) error {
 		if err != nil {
 			return err
 		}
+		if err := restrain(args[2]); err != nil {
+			return err
+		}
 		return fit(ctx, slots{n.Config.GVisor.UserNamespaceAnnotation, ids, n.MoreIDs, nodefs.IDs}, args[1], args[2])
 	}
 	return fmt.Errorf("this step is for kelp-shim-gvisor to ask: %q", args)

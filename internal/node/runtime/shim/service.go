@@ -24,6 +24,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"kelp/internal/node/runtime/intercept"
+	"kelp/internal/node/runtime/pidlimit"
 	"kelp/internal/node/runtime/proctree"
 	"kelp/internal/node/runtime/remap"
 	"kelp/internal/node/runtime/singleid"
@@ -57,6 +58,8 @@ type container struct {
 	calls       *intercept.Listener
 	memoryLimit atomic.Uint64
 	memoryWatch memoryWatch
+
+	maxProcesses uint64
 }
 
 func newService(ctx context.Context, upstream taskapi.TTRPCTaskService, stopper shutdown.Service, node spec.IDs, controllers []string) (*service, error) {
@@ -90,7 +93,12 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 	if err := remap.Container(r, config); err != nil {
 		return nil, err
 	}
-	c := &container{bundle: r.Bundle}
+	pids, err := pidlimit.Load()
+	if err != nil {
+		return nil, err
+	}
+	c := &container{bundle: r.Bundle, maxProcesses: pids.ForUser(config)}
+	pidlimit.Cap(config.Process, c.maxProcesses)
 	if err := s.fitUser(c, r, config); err != nil {
 		return nil, err
 	}
@@ -116,7 +124,7 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 		return nil, err
 	}
 	c.pid = int(created.Pid)
-	if err = s.cpus.confine(c.pid); err == nil {
+	if err = errors.Join(s.cpus.confine(c.pid), pids.Confine(config, c.pid)); err == nil {
 		c.processes, err = s.tree.Add(c.pid)
 	}
 	if err != nil {
@@ -145,6 +153,7 @@ func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emp
 	}
 	if c, err := s.container(r.ID); err == nil {
 		c.ids.FitProcess(&p)
+		pidlimit.Cap(&p, c.maxProcesses)
 	}
 	p.ExecCPUAffinity = &specs.CPUAffinity{Initial: s.cpus.String()}
 	if r.Spec.Value, err = json.Marshal(p); err != nil {

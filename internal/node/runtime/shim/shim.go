@@ -23,6 +23,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/contract/nodefs"
+	"kelp/internal/node/runtime/priority"
 	"kelp/internal/node/runtime/proctree"
 	"kelp/internal/node/runtime/singleid"
 	"kelp/internal/node/runtime/spec"
@@ -36,6 +37,11 @@ func Main(ctx context.Context) {
 	if len(os.Args) > 1 && os.Args[1] == tracer.Entry {
 		tracer.Serve(os.Stdin, os.Stdout)
 		return
+	}
+	// Containers, execs and a build's steps all descend from this process.
+	if err := priority.Lower(os.Getpid()); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
 	}
 	if os.Args[0] == nodefs.StepRunner {
 		os.Exit(step.Main(ctx, os.Args[1:]))

@@ -20,6 +20,7 @@ import (
 	"kelp/internal/contract/shell"
 	"kelp/internal/node/runtime/fakeowner"
 	"kelp/internal/node/runtime/intercept"
+	"kelp/internal/node/runtime/pidlimit"
 	"kelp/internal/node/runtime/singleid"
 	"kelp/internal/node/runtime/spec"
 	"kelp/internal/node/runtime/tracer"
@@ -57,6 +58,11 @@ func run(ctx context.Context, args []string) (int, error) {
 	if err != nil {
 		return 0, err
 	}
+	pids, err := pidlimit.Load()
+	if err != nil {
+		return 0, err
+	}
+	pidlimit.Cap(s.Process, pids.ForUser(s))
 	// BuildKit leaves it out for a rootless builder, whose steps have no network of their own.
 	s.Mounts = append(s.Mounts, specs.Mount{Destination: "/sys", Type: "sysfs", Source: "sysfs", Options: []string{"nosuid", "noexec", "nodev", "ro"}})
 	// A user may have only 200 keys, and each step would take one.
