@@ -11,6 +11,10 @@ scrape_configs:
     job_name: kubelet # and kube-proxy
 
   - <<: *nodes
+    job_name: cadvisor
+    metrics_path: /metrics/cadvisor
+
+  - <<: *nodes
     job_name: resource
     metrics_path: /metrics/resource
 

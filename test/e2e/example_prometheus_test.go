@@ -109,6 +109,7 @@ func (s terminal) scrapesAll(all []string) {
 		`node_memory_working_set_bytes{job="resource"} > 0`,
 		`container_memory_working_set_bytes{job="resource", container="main"} > 0`,
 		`container_cpu_usage_seconds_total{job="resource", container="main"}`,
+		`container_memory_rss{job="cadvisor", container="main"} > 0`,
 		`prober_probe_total{job="probes", result="successful"} > 0`,
 		`containerd_cri_container_start_seconds_count{job="containerd"} > 0`,
 		`coredns_dns_requests_total{job="coredns"} > 0`,

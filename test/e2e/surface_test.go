@@ -125,6 +125,7 @@ volumes: [{name: shared, hostPath: {path: /mnt/fuse, type: DirectoryOrCreate}}]`
 		pods(s)
 		s.await("--for=condition=Ready pod/holder")
 		s.run("kubectl exec holder -- test -c /dev/gadget0")
+		s.checkContainerMetrics(map[string]string{"measured": ""})
 		// Each runtime keeps its state in a file of its own name.
 		s.equals("kelp shell -- sh -c 'ls /run/containerd/runc/k8s.io/*' | grep -xE 'status|state.json' | sort -u", "status")
 	})

@@ -29,6 +29,13 @@ func TestTheKubeletTakesKelpsParts(t *testing.T) {
 	r.in(kubelet+"/kuberuntime", "kubeGenericRuntimeManager.doPodResizeAction").has(".NewPodContainerManager()", "pcm.GetPodCgroupConfig(", "pcm.SetPodCgroupConfig(")
 }
 
+func TestTheKubeletsScrapeOfContainers(t *testing.T) {
+	r := relies(t, kelpsKubelet+"scrape.go", "a scrape asks cAdvisor for the containers, and then takes their OOM kills from a count by name")
+	r.in(kubelet, "Kubelet.GetRequestedContainersInfo").has("kl.cadvisor.GetRequestedContainersInfo(")
+	r.in(kubelet+"/server", "oomEventsHostAdapter.GetRequestedContainersInfo").has(".GetRequestedContainersInfo(", "OOMEventsForContainer(info.Name)")
+	r.in(kubelet+"/oom", "recordOOMKill").has("(containerName string) {", "byContainer[containerName]++")
+}
+
 func TestTheStepsOfAPodsSync(t *testing.T) {
 	r := relies(t, kelpsKubelet+"isolated.go", "each sync asks whether the pod's cgroup exists, before it makes the pod's folders and its sandbox")
 	r.in(kubelet, "Kubelet.SyncPod").has("kl.containerManager.NewPodContainerManager()", "if !pcm.Exists(pod) &&", "kl.makePodDataDirs(pod)", "kl.containerRuntime.SyncPod(")

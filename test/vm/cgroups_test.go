@@ -49,6 +49,18 @@ func TestCgroups(t *testing.T) {
 			and $c.memory.workingSetBytes + $c.memory.availableBytes == 64 * 1048576
 			and $pods > 0 and $pods < .node.memory.workingSetBytes / 2'`)
 	})
+	step(s, k, "the node outweighs its pods", func(s login, _ kube) {
+		s.equals("cd $(kelp status -o json | jq -r .cgroups.path); cat kelp-keeper/cpu.weight kelp-node/system/cpu.weight | xargs", "10000 10000")
+		s.run("kelp status", "podPidsLimit holds for each pod", "before Linux 6.12")
+	})
+	step(s, k, "containers' metrics", func(_ login, k kube) {
+		k.eventually(`kubectl get --raw /api/v1/nodes/kelp/proxy/metrics/cadvisor >scrape
+			for container in main ''; do
+				for metric in cpu_usage_seconds_total cpu_cfs_throttled_periods_total memory_rss memory_working_set_bytes spec_memory_limit_bytes; do
+					grep -E "^container_$metric\{container=\"$container\",.*id=\"/kubepods/pod.*pod=\"limited\"\} (0\.|[1-9])" scrape
+				done
+			done`)
+	})
 	step(s, k, "memory limit", func(_ login, k kube) { checkOOM(k) })
 	step(s, k, "PID limit", func(_ login, k kube) { checkPIDLimit(k) })
 	step(s, k, "resize", func(_ login, k kube) {
@@ -77,6 +89,8 @@ func TestCgroups(t *testing.T) {
 		s.run("systemd-run --user --scope -q -p MemoryMax=3G "+up+" 2>&1", "pods run without cgroups", "may neither divide nor leave")
 		s.run(`cat /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep -u $UID -x kelp-keeper)/cgroup)/memory.max`, fmt.Sprint(3<<30))
 		k.awaitReady("limited", "plain")
+		// This kernel has one kernel.pid_max for the whole machine.
+		s.run("kelp status", "podPidsLimit holds only for gVisor pods")
 	})
 	step(s, k, "without memory, as some boards boot", func(s login, k kube) {
 		defer s.run("kelp down")

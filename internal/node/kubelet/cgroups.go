@@ -1,10 +1,6 @@
 package kubelet
 
 import (
-	"math"
-	"time"
-
-	"github.com/containerd/cgroups/v3/cgroup2"
 	"github.com/google/cadvisor/lib/model"
 	kubeletv1beta1 "k8s.io/kubelet/config/v1beta1"
 	"k8s.io/kubernetes/cmd/kubelet/app/options"
@@ -12,6 +8,7 @@ import (
 	"k8s.io/kubernetes/pkg/kubelet/cadvisor"
 
 	"kelp/internal/contract/plan"
+	"kelp/internal/node/kubelet/containerstats"
 	"kelp/internal/sys/cgroup"
 )
 
@@ -46,30 +43,9 @@ func (f cgroupFigures) ContainerInfoV2(name string, o model.RequestOptions) (map
 	if name == "/" {
 		return f.Interface.ContainerInfoV2(name, o)
 	}
-	group, err := cgroup2.Load(name)
+	info, err := containerstats.Cgroup(name)
 	if err != nil {
 		return nil, err
 	}
-	figures, err := group.Stat()
-	if err != nil {
-		return nil, err
-	}
-	cpu, memory := figures.GetCPU(), figures.GetMemory()
-	return map[string]model.ContainerInfo{name: {
-		ContainerReference: model.ContainerReference{Name: name},
-		Spec:               model.ContainerSpec{HasCpu: true, HasMemory: true, Memory: model.MemorySpec{Limit: min(memory.GetUsageLimit(), math.MaxInt64)}},
-		Stats: []*model.ContainerStats{{
-			Timestamp: time.Now(),
-			Cpu: &model.CpuStats{Usage: model.CpuUsage{
-				Total: cpu.GetUsageUsec() * 1000, User: cpu.GetUserUsec() * 1000, System: cpu.GetSystemUsec() * 1000,
-			}},
-			Memory: &model.MemoryStats{
-				Usage:      memory.GetUsage(),
-				WorkingSet: memory.GetUsage() - min(memory.GetUsage(), memory.GetInactiveFile()),
-				RSS:        memory.GetAnon(),
-				Cache:      memory.GetFile(),
-				Swap:       memory.GetSwapUsage(),
-			},
-		}},
-	}}, nil
+	return map[string]model.ContainerInfo{name: *info}, nil
 }

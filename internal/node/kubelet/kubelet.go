@@ -164,6 +164,7 @@ func standIn(ctx context.Context, n *plan.Node, s *options.KubeletServer, deps *
 	if len(n.Cgroups) == 0 {
 		allowResize(deps)
 	}
+	listContainers(deps, n)
 	offerDevices(deps, n.Config.CDI.Devices)
 	awaitMountsClosely(deps, s.RootDirectory)
 	describeIsolatedPods(deps)
