@@ -20,13 +20,13 @@ const (
 )
 
 // Wait reports a container as killed for its memory if it died with its sandbox,
-// or by SIGKILL, after this shim had killed it or the kernel had killed in the pod's cgroup.
+// or by SIGKILL, after the kernel had killed in the pod's cgroup.
 func (s *service) Wait(ctx context.Context, r *task.WaitRequest) (*task.WaitResponse, error) {
 	exit, err := s.Shim.Wait(ctx, r)
 	if err != nil || r.ExecID != "" || (exit.ExitStatus != lostStatus && exit.ExitStatus != killedStatus) {
 		return exit, err
 	}
-	if !s.overLimit.Load() && s.oomKills() <= s.earlierKills.Load() {
+	if s.oomKills() <= s.earlierKills.Load() {
 		return exit, nil
 	}
 	exit.ExitStatus = killedStatus

@@ -12,9 +12,8 @@ import (
 	"github.com/containerd/containerd/runtime/v2/task"
 	"github.com/containerd/log"
 	"github.com/containerd/typeurl"
-	"gvisor.dev/gvisor/pkg/shim/v1/proc"
+	"github.com/gogo/protobuf/types"
 	"gvisor.dev/gvisor/pkg/shim/v1/runtimeoptions"
-	"gvisor.dev/gvisor/pkg/shim/v1/utils"
 )
 
 // service is the task service of one container.
@@ -25,15 +24,10 @@ type service struct {
 	// oomKills counts those in the pod, of which earlierKills came before this container.
 	oomKills     func() uint64
 	earlierKills atomic.Uint64
-
-	meter       atomic.Pointer[meter]
-	memoryLimit atomic.Uint64
-	// overLimit is set once this shim has killed the container for its memory.
-	overLimit atomic.Bool
 }
 
 // Create has the bundle fitted to the node before runsc reads it.
-func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (created *task.CreateTaskResponse, err error) {
+func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (_ *task.CreateTaskResponse, err error) {
 	// The helper may have to ID-map the root, so upstream would mount it too late.
 	root := filepath.Join(r.Bundle, "rootfs")
 	defer func() {
@@ -48,11 +42,6 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (create
 		}
 	}
 	r.Rootfs = nil
-	// The helper drops the limits from the spec.
-	spec, err := utils.ReadSpec(r.Bundle)
-	if err != nil {
-		return nil, err
-	}
 	if err := s.helper("fit", r.ID, r.Bundle); err != nil {
 		return nil, err
 	}
@@ -62,15 +51,13 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (create
 	if err != nil {
 		return nil, err
 	}
-	if created, err = s.Shim.Create(ctx, r); err != nil {
-		return nil, err
-	}
-	socket := filepath.Join(proc.RunscRoot, "k8s.io", "runsc-"+spec.Annotations["io.kubernetes.cri.sandbox-id"]+".sock")
-	s.meter.Store(&meter{container: r.ID, socket: socket, pid: int(created.Pid)})
-	if spec.Linux != nil {
-		s.limitMemory(spec.Linux.Resources)
-	}
-	return created, nil
+	return s.Shim.Create(ctx, r)
+}
+
+// Update leaves new limits to the node's monitor. Upstream's refusal would make the
+// kubelet retry a resize for ever.
+func (*service) Update(context.Context, *task.UpdateTaskRequest) (*types.Empty, error) {
+	return &types.Empty{}, nil
 }
 
 // Delete frees a sandbox's IDs and holders along with the sandbox.

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"testing"
 
@@ -50,11 +49,7 @@ func TestIDsAreHeldForAsLongAsTheSandboxExists(t *testing.T) {
 	} {
 		record := &steps{fail: c.fail}
 		s := &service{Shim: record, helper: record.run, oomKills: podOOMKills}
-		bundle := t.TempDir()
-		if err := os.WriteFile(bundle+"/config.json", []byte("{}"), 0o600); err != nil {
-			t.Fatal(err)
-		}
-		_, err := s.Create(t.Context(), &task.CreateTaskRequest{ID: "sandbox", Bundle: bundle})
+		_, err := s.Create(t.Context(), &task.CreateTaskRequest{ID: "sandbox", Bundle: t.TempDir()})
 		if err == nil {
 			_, err = s.Delete(t.Context(), &task.DeleteRequest{ID: "sandbox", ExecID: c.exec})
 		}

@@ -61,7 +61,7 @@ func TestTheRuncShim(t *testing.T) {
 	create.has("switch cg := container.Cgroup().(type) {", "case cgroup1.Cgroup:", "cg1oom.Add(", "case *cgroupsv2.Manager:", "cg2oom.Add(")
 	create.between("runc.NewContainer(", "switch cg :=").lacks("oom")
 
-	r = relies(t, kelpsRuntime+"shim/stats.go", "CRI finds in a container's figures that it was killed for its memory")
+	r = relies(t, kelpsContainerd+"tasks.go", "CRI finds in a container's figures that it was killed for its memory")
 	r.in(criServer, "criService.oomMetricsEventOccurred").has("GetMemoryOomControl().GetOomKill() > 0", "GetMemoryEvents().GetOomKill() > 0")
 
 	r = relies(t, kelpsRuntime+"shim/cpus.go", "runc widens a process's affinity as it starts it, and not for an exec that has an initial one")

@@ -53,11 +53,11 @@ func TestHowRunscReadsASpec(t *testing.T) {
 }
 
 func TestWhatASandboxAnswers(t *testing.T) {
-	r := relies(t, kelpsGVisorShim+"service.go", "a sandbox's control socket has this name, in runsc's folder")
+	r := relies(t, kelpsRuntime+"monitor/sandbox.go", "a sandbox's control socket has this name, in runsc's folder")
 	r.in(gVisor+"runsc/sandbox", "controlSocketName").has(`"runsc-%s.sock"`)
 	r.in(gVisor+"runsc/sandbox", "createControlSocket").has("[]string{rootDir,")
 
-	r = relies(t, kelpsGVisorShim+"meter.go", "a sandbox takes these calls and answers with these fields; a field that is missing would read as 0")
+	r = relies(t, kelpsRuntime+"monitor/sandbox.go", "a sandbox takes these calls and answers with these fields; a field that is missing would read as 0")
 	r.in(boot, "ContMgrEvent").has(`"containerManager.Event"`)
 	r.in(boot, "EventOut").has(`json:"event"`, `json:"containerUsage"`)
 	r.in(boot, "Event").has(`json:"data"`)
@@ -65,9 +65,16 @@ func TestWhatASandboxAnswers(t *testing.T) {
 	r.in(boot, "Memory").has(`json:"usage`)
 	r.in(boot, "MemoryEntry").has(`json:"usage`)
 	r.in(boot, "Pids").has(`json:"current`)
+	r.in(gVisor+"pkg/urpc", "clientCall").has(`json:"method"`, `json:"arg"`)
+	r.in(gVisor+"pkg/urpc", "callResult").has(`json:"success"`, `json:"err"`, `json:"result"`)
+	r.in(boot, "ContMgrSignal").has(`"containerManager.Signal"`)
+	r.in(boot, "SignalArgs").has("CID string", "Signo int32", "Mode SignalDeliveryMode")
 	r.in(boot, "UsageCollect").has(`"Usage.Collect"`)
 	r.in(gVisor+"pkg/sentry/control", "MemoryUsageOpts").has(`json:"Full"`)
 	r.in(gVisor+"pkg/sentry/control", "MemoryUsage").has(`json:"PageCache"`, `json:"Mapped"`)
+
+	r = relies(t, kelpsGVisor+"limits.go", "a sandbox with no cgroup has as many cores as it starts on")
+	r.in(boot, "New").has("args.NumCPU = runtime.NumCPU()")
 
 	r = relies(t, kelpsGVisorShim+"oom.go", "a container whose sandbox died has the exit status 128")
 	r.in(gVisor+"pkg/shim/v1/proc", "internalErrorCode").has("= 128 ")

@@ -75,7 +75,7 @@ func TestCgroups(t *testing.T) {
 
 	step(s, k, "without cpu, as older systemd delegates", func(s login, k kube) {
 		defer s.run("kelp down")
-		s.run(inDelegated(root, "memory pids", up+" --mount /sys/fs/cgroup:/host"), "the kernel enforces memory and PID limits; CPU limits are not enforced")
+		s.run(inDelegated(root, "memory pids", up+" --mount /sys/fs/cgroup:/host"), "the kernel enforces memory and PID limits; CPU limits are rounded up")
 		s.fails("kelp shell -- sh -c 'echo 1 >/host/by-hand/ann/kelp-keeper/cgroup.freeze'", "Read-only")
 		k.awaitReady("limited")
 		k.run(in("limited", "test ! -e /sys/fs/cgroup/cpu.max"))
@@ -96,7 +96,7 @@ func TestCgroups(t *testing.T) {
 		defer s.run("kelp down")
 		s.run(inDelegated(root, "cpu pids", up), "the kernel enforces CPU and PID limits")
 		k.awaitReady("limited")
-		k.run(in("limited", "test ! -e /sys/fs/cgroup/memory.max && grep '^[1-9]' /sys/fs/cgroup/cpu.max"))
+		k.run(in("limited", "grep -x 83886080 /sys/fs/cgroup/memory.max && grep '^[1-9]' /sys/fs/cgroup/cpu.max"))
 		checkOOM(k)
 	})
 }

@@ -43,6 +43,10 @@ const (
 	Run              = "/run/kelp"
 	ContainerdState  = "/run/containerd"
 	ContainerdSocket = ContainerdState + "/containerd.sock"
+	// Bundles has a folder for each container of a pod, named by its ID.
+	Bundles = ContainerdState + "/io.containerd.runtime.v2.task/k8s.io"
+	// MonitorSocket is where the monitor of containers takes a request for a pause.
+	MonitorSocket = Run + "/monitor.sock"
 	// EtcdSocket and ContainerdMetricsSocket answer /metrics.
 	EtcdSocket              = Run + "/etcd.sock"
 	ContainerdMetricsSocket = Run + "/containerd-metrics.sock"

@@ -31,7 +31,7 @@ func tryCgroups(ctx context.Context, u User) Cgroups {
 
 // limits pairs each kind of limit with what becomes of it without its controller.
 var limits = []struct{ controller, name, without string }{
-	{cgroup.CPU, "CPU", "CPU limits are not enforced"},
+	{cgroup.CPU, "CPU", "CPU limits are rounded up to whole cores"},
 	{cgroup.Memory, "memory", "memory limits are checked once a second, so a container can pass its limit before it is killed"},
 	{cgroup.PIDs, "PID", "PID limits do not hold for a pod as a whole"},
 }

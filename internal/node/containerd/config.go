@@ -46,7 +46,7 @@ func serverConfig(n *plan.Node) *srvconfig.Config {
 				"disable_apparmor":       true,
 				"restrict_oom_score_adj": true,
 				"enable_criu":            false,
-				// Each collection walks /proc, and the kubelet asks no more often.
+				// The kubelet asks no more often.
 				"stats_collect_period": "10s",
 				"cni": table{
 					"bin_dirs":              []string{nodefs.CNIBin},

@@ -44,6 +44,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	registerAPI(count, finishStarts, preferLoaded(images), passPullCredentials, syncPullRecords, keepReadOnly, refuseUnfitPods(n), new(streamRelay).intercept,
 		new(gvisorForwarder).intercept, passTarget, users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
+	monitorTasks(ctx, n, supervisor)
 	sweepNetns()
 
 	config := serverConfig(n)

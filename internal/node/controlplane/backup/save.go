@@ -23,6 +23,7 @@ import (
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/snapshot"
 	"kelp/internal/node/containerd/image"
+	"kelp/internal/node/runtime/monitor"
 	"kelp/internal/node/runtime/podusers"
 	"kelp/internal/node/snapshotpack"
 	"kelp/internal/sys/lockfile"
@@ -152,18 +153,18 @@ func saveObjects(ctx context.Context, n *plan.Node, etcd *clientv3.Client, p *sn
 	return err
 }
 
-func saveVolumes(ctx context.Context, p *snapshotpack.Packer) error {
+func saveVolumes(ctx context.Context, p *snapshotpack.Packer) (err error) {
 	// Another save would let the containers go on too soon.
 	lock, err := lockfile.Wait(ctx, nodefs.Run+"/snapshot.lock", lockfile.Exclusive)
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	resume, err := pauseWriters(ctx)
+	resume, err := monitor.Pause(ctx, nodefs.MonitorSocket, nodefs.Bundles)
 	if err != nil {
 		return fmt.Errorf("pause their containers: %w", err)
 	}
-	defer resume()
+	defer func() { err = errors.Join(err, resume()) }()
 	since := time.Now()
 	shifted, err := podusers.ShiftedVolumes()
 	if err != nil {

@@ -59,6 +59,9 @@ func fit(ctx context.Context, pool slots, id, bundle string) error {
 	if err := joinPodCgroup(s); err != nil {
 		return err
 	}
+	if err := showLimits(s, bundle); err != nil {
+		return err
+	}
 	// runsc's ignore-cgroups covers only a pod's first container.
 	spec.DropCgroups(s)
 	makeUserNamespace(s)

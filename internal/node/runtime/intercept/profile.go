@@ -10,9 +10,7 @@ import (
 // asking returns the pod's profile, which may be nil, changed to ask the
 // listener at path about calls. What the profile forbids stays forbidden.
 func asking(profile *specs.LinuxSeccomp, calls []Syscall, path string) (*specs.LinuxSeccomp, error) {
-	if profile == nil {
-		profile = &specs.LinuxSeccomp{DefaultAction: specs.ActAllow, Architectures: architectures}
-	}
+	profile = orUnconfined(profile)
 	if profile.ListenerPath != "" {
 		return nil, errors.New("this node has a single ID, and needs the container's one seccomp listener for itself; remove listenerPath from the profile")
 	}
@@ -40,16 +38,38 @@ func asking(profile *specs.LinuxSeccomp, calls []Syscall, path string) (*specs.L
 			add(call.Name, specs.ActAllow, condition)
 		}
 	}
+	changed := replacing(profile, asked, added)
+	changed.ListenerPath = path
+	return changed, nil
+}
+
+// Ignore changes the profile in linux so that a call which it allows succeeds, and does nothing.
+func Ignore(linux *specs.Linux, name string) {
+	if Allows(linux.Seccomp, name) {
+		rule := specs.LinuxSyscall{Names: []string{name}, Action: specs.ActErrno, ErrnoRet: new(uint(0))}
+		linux.Seccomp = replacing(orUnconfined(linux.Seccomp), rule.Names, []specs.LinuxSyscall{rule})
+	}
+}
+
+func orUnconfined(profile *specs.LinuxSeccomp) *specs.LinuxSeccomp {
+	if profile == nil {
+		return &specs.LinuxSeccomp{DefaultAction: specs.ActAllow, Architectures: architectures}
+	}
+	return profile
+}
+
+// replacing returns a copy of profile that has other rules for the named calls.
+func replacing(profile *specs.LinuxSeccomp, names []string, rules []specs.LinuxSyscall) *specs.LinuxSeccomp {
 	changed := *profile
-	changed.ListenerPath, changed.Syscalls = path, nil
+	changed.Syscalls = nil
 	for _, rule := range profile.Syscalls {
-		rule.Names = slices.DeleteFunc(slices.Clone(rule.Names), func(name string) bool { return slices.Contains(asked, name) })
+		rule.Names = slices.DeleteFunc(slices.Clone(rule.Names), func(name string) bool { return slices.Contains(names, name) })
 		if len(rule.Names) > 0 {
 			changed.Syscalls = append(changed.Syscalls, rule)
 		}
 	}
-	changed.Syscalls = append(changed.Syscalls, added...)
-	return &changed, nil
+	changed.Syscalls = append(changed.Syscalls, rules...)
+	return &changed
 }
 
 // Allows reports whether the profile lets a call pass with any arguments.

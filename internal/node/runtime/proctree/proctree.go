@@ -1,66 +1,41 @@
-// Package proctree does from /proc what a cgroup would do for a pod's shim: it
-// knows which processes belong to each container, adds up what they use, and
-// kills them together.
+// Package proctree does from /proc what a cgroup would do: it knows which
+// processes belong to each container, adds up what they use, and kills them
+// together. A process belongs to the container whose mount or cgroup namespace it
+// is in, and failing that to the container of its parent.
 //
-// Every process of a pod descends from its shim, which adopts orphans. A
-// process belongs to the container whose mount or cgroup namespace it is in,
-// and failing that to the container of its parent.
+// A Census follows all containers of a node, cheaply enough to be asked every
+// second. A Tree serves one pod's shim, which must find every process of a
+// container that has ended, even while containerd is down.
 package proctree
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
-	"strconv"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// Tree tracks the containers below the calling process.
+// Tree tracks the containers below the calling process, which adopts their orphans.
 type Tree struct {
-	mu sync.Mutex
-	// owners maps the inode of a namespace to its container.
-	owners map[uint64]*Group
+	mu     sync.Mutex
+	owners owners[Group]
 }
 
-// Group is the processes of one container.
-type Group struct {
-	tree *Tree
-	// pins keep the namespaces alive, since the kernel reuses their inodes.
-	pins []*os.File
-
-	mu    sync.Mutex
-	meter meter
-}
-
-// marks are the namespaces that no two containers share.
-var marks = []string{"mnt", "cgroup"}
+// Group is the processes of one container in a Tree.
+type Group struct{ tree *Tree }
 
 // Add starts to track the container whose first process is pid.
 func (t *Tree) Add(pid int) (*Group, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	g := &Group{tree: t}
-	inodes := map[uint64]bool{}
-	for _, kind := range marks {
-		f, err := os.Open(procPath(pid, "ns/"+kind))
-		if err != nil {
-			g.unpin()
-			return nil, fmt.Errorf("track process %d: %w", pid, err)
-		}
-		g.pins = append(g.pins, f)
-		if inode := namespace(pid, kind); inode != 0 && inode != namespace(os.Getpid(), kind) {
-			inodes[inode] = true
-		}
-	}
-	if t.owners == nil {
-		t.owners = map[uint64]*Group{}
-	}
-	for inode := range inodes {
-		t.owners[inode] = g
+	if err := t.owners.add(pid, g); err != nil {
+		return nil, err
 	}
 	return g, nil
 }
@@ -69,19 +44,7 @@ func (t *Tree) Add(pid int) (*Group, error) {
 func (g *Group) Close() {
 	g.tree.mu.Lock()
 	defer g.tree.mu.Unlock()
-	for inode, owner := range g.tree.owners {
-		if owner == g {
-			delete(g.tree.owners, inode)
-		}
-	}
-	g.unpin()
-}
-
-func (g *Group) unpin() {
-	for _, f := range g.pins {
-		f.Close()
-	}
-	g.pins = nil
+	g.tree.owners.remove(g)
 }
 
 // PIDs lists the container's live processes, parents first.
@@ -170,7 +133,7 @@ func (t *Tree) members(g *Group) []process {
 				continue
 			}
 			seen[pid] = true
-			owner := t.owner(pid, inherited)
+			owner := cmp.Or(t.owners.of(pid), inherited)
 			if owner == g {
 				found = append(found, p)
 			}
@@ -179,28 +142,4 @@ func (t *Tree) members(g *Group) []process {
 	}
 	visit(os.Getpid(), nil)
 	return found
-}
-
-func (t *Tree) owner(pid int, inherited *Group) *Group {
-	for _, kind := range marks {
-		if g := t.owners[namespace(pid, kind)]; g != nil {
-			return g
-		}
-	}
-	return inherited
-}
-
-// namespace returns the inode of a process's namespace, or 0 if it has ended.
-func namespace(pid int, kind string) uint64 {
-	var st unix.Stat_t
-	if unix.Stat(procPath(pid, "ns/"+kind), &st) == nil {
-		return st.Ino
-	}
-	// A process whose first thread has ended shows its namespaces in the others.
-	for _, tid := range Threads(pid) {
-		if unix.Stat(procPath(pid, "task/"+strconv.Itoa(tid)+"/ns/"+kind), &st) == nil {
-			return st.Ino
-		}
-	}
-	return 0
 }

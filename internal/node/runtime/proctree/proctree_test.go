@@ -3,6 +3,7 @@ package proctree
 import (
 	"bufio"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -15,26 +16,28 @@ import (
 )
 
 // contain runs a script in namespaces of its own, until it has printed a line.
-func contain(t *testing.T, tree *Tree, script string) *Group {
+func contain(t *testing.T, tree *Tree, census *Census, script string) (*Group, *Set) {
 	t.Helper()
-	cmd := exec.Command("sh", "-c", script+"\necho ready; kill -STOP $$")
+	cmd := exec.Command("sh", "-c", "read go; "+script+"\necho ready; kill -STOP $$")
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags:  unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWCGROUP,
 		UidMappings: []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}},
 		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getgid(), Size: 1}},
 	}
-	out, err := cmd.StdoutPipe()
-	if err == nil {
-		err = cmd.Start()
-	}
-	if err != nil {
+	in, inErr := cmd.StdinPipe()
+	out, outErr := cmd.StdoutPipe()
+	if err := errors.Join(inErr, outErr, cmd.Start()); err != nil {
 		t.Fatal(err)
 	}
 	g, err := tree.Add(cmd.Process.Pid)
-	if err != nil {
+	set, trackErr := census.Track(cmd.Process.Pid)
+	if err := errors.Join(err, trackErr); err != nil {
 		t.Fatal(err)
 	}
+	census.Update()
+	in.Close()
 	t.Cleanup(func() {
+		set.Close()
 		if err := g.Kill(context.Background()); err != nil {
 			t.Error(err)
 		}
@@ -43,7 +46,8 @@ func contain(t *testing.T, tree *Tree, script string) *Group {
 	if _, err := bufio.NewReader(out).ReadString('\n'); err != nil {
 		t.Fatal(err)
 	}
-	return g
+	census.Update()
+	return g, set
 }
 
 func TestGroupsKeepTheirOwnProcesses(t *testing.T) {
@@ -51,17 +55,24 @@ func TestGroupsKeepTheirOwnProcesses(t *testing.T) {
 		t.Fatal(err)
 	}
 	var tree Tree
+	var census Census
 	// A child, an orphan, and an orphan in another mount namespace.
-	busy := contain(t, &tree, `sleep 600 & (setsid sleep 600 &); unshare -m sh -c 'sleep 600 &'
+	busy, busySet := contain(t, &tree, &census, `sleep 600 & (setsid sleep 600 &); unshare -m sh -c 'sleep 600 &'
 		held=$(head -c 20000000 /dev/zero | tr '\0' x); echo ready; wait`)
-	idle := contain(t, &tree, "")
+	idle, idleSet := contain(t, &tree, &census, "")
 
 	pids := busy.PIDs()
 	if len(pids) != 4 || len(idle.PIDs()) != 1 {
 		t.Fatalf("found %v and %v, want 4 processes and 1", pids, idle.PIDs())
 	}
-	if b, i := busy.Usage(), idle.Usage(); b.Anon < 20e6 || b.MinorFaults < 10*i.MinorFaults || i.Resident == 0 || i.Resident > 10e6 {
+	if counted := busySet.PIDs(); !slices.Equal(slices.Sorted(slices.Values(counted)), slices.Sorted(slices.Values(pids))) || len(idleSet.PIDs()) != 1 {
+		t.Errorf("the census has %v and %v, want %v and one more", counted, idleSet.PIDs(), pids)
+	}
+	if b, i := busySet.Memory(), idleSet.Memory(); b.Anon < 20e6 || i.Resident == 0 || i.Resident > 10e6 {
 		t.Errorf("the busy container uses %+v, and the idle one %+v", b, i)
+	}
+	if b, i := busySet.Sample(), idleSet.Sample(); b.HeldAtLeast < 20e6 || b.HeldAtMost < b.HeldAtLeast || b.MinorFaults < 10*i.MinorFaults || b.Ran <= i.Ran {
+		t.Errorf("the counters of the busy container are %+v, and those of the idle one %+v", b, i)
 	}
 	listed, scanned := listedChildren(os.Getpid()), scannedChildren()(os.Getpid())
 	if slices.Sort(listed); kernelListsChildren() && !slices.Equal(listed, slices.Sorted(slices.Values(scanned))) {
@@ -79,14 +90,28 @@ func TestGroupsKeepTheirOwnProcesses(t *testing.T) {
 			}
 		}
 	}
+	if left := busySet.PIDs(); len(left) > 0 {
+		t.Errorf("the census still has %v", left)
+	}
 	if len(idle.PIDs()) != 1 {
 		t.Error("the other container was killed too")
 	}
 }
 
+func TestPIDsGoRound(t *testing.T) {
+	for _, c := range []struct {
+		pid, since, newest int
+		want               bool
+	}{{10, 10, 20, false}, {11, 10, 20, true}, {20, 10, 20, true}, {21, 10, 20, false}, {10, 10, 10, false}, {31000, 30000, 400, true}, {400, 30000, 400, true}, {401, 30000, 400, false}} {
+		if got := handedOut(c.pid, c.since, c.newest); got != c.want {
+			t.Errorf("%+v: got %v", c, got)
+		}
+	}
+}
+
 func TestParseStatIgnoresTheName(t *testing.T) {
-	p, ok := parseStat(7, []byte("7 (a) Z 1 (b) S 3 7 7 0 -1 0 10 20 1 2 100 200 300 400 20 0 5 0 999 0 0\n"))
-	want := process{identity: identity{7, 999}, parent: 3, threads: 5, counters: counters{400, 600, 30, 3}}
+	p, ok := parseStat(7, []byte("7 (a) Z 1 (b) S 3 7 7 0 -1 0 10 20 1 2 100 200 300 400 20 0 5 0 999 0 77\n"))
+	want := process{identity: identity{7, 999}, parent: 3, threads: 5, pages: 77, counters: counters{400, 600, 30, 3}}
 	if !ok || p != want {
 		t.Errorf("got %+v, want %+v", p, want)
 	}

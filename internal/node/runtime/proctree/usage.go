@@ -1,21 +1,29 @@
 package proctree
 
 import (
+	"os"
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // tick is the unit of the times in /proc, on every architecture.
 const tick = 10 * time.Millisecond
 
-// Usage is what a container uses.
+// Usage is what some processes use.
 type Usage struct {
-	// The times and faults count from the container's start, and never fall.
+	Work
+	Memory
+}
+
+// Work is what some processes have done. The times and faults count from their
+// start, and never fall.
+type Work struct {
 	User, System             time.Duration
 	MinorFaults, MajorFaults uint64
 	Threads                  uint64
-	Memory
 }
 
 // Memory is in bytes. A page that several processes share counts for each by
@@ -27,27 +35,50 @@ type Memory struct {
 	Swap               uint64
 }
 
-// Usage reads what the container uses now.
-func (g *Group) Usage() Usage {
-	return g.usage(func() []process { return g.tree.members(g) })
+// Held is the memory that the kernel could not take back without swap: anonymous
+// and shared, but not the cache of files.
+func (m Memory) Held() uint64 { return m.Anon + m.Shared + m.Swap }
+
+// memoryOf counts an address space once, though a child of vfork shows its
+// parent's until it starts a program.
+func memoryOf(processes []process) (m Memory) {
+	for _, p := range processes {
+		const kcmpVM = 1
+		if order, _, errno := unix.Syscall6(unix.SYS_KCMP, uintptr(p.pid), uintptr(p.parent), kcmpVM, 0, 0, 0); errno == 0 && order == 0 {
+			continue
+		}
+		// A process that has ended since has no memory.
+		m.addRollup(readOfAnyThread(p.pid, "smaps_rollup", "Rss:"))
+	}
+	return m
 }
 
-func (g *Group) usage(list func() []process) Usage {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	members := list()
-	total := g.meter.add(members)
-	u := Usage{
-		User:        time.Duration(total.userTicks) * tick,
-		System:      time.Duration(total.systemTicks) * tick,
-		MinorFaults: total.minorFaults,
-		MajorFaults: total.majorFaults,
-		Memory:      memoryOf(members),
+// heldAtMost bounds a process's part of Memory.Held, from the kernel's counters alone.
+func heldAtMost(pid int) (bytes uint64) {
+	text := readOfAnyThread(pid, "status", "\nVmRSS:")
+	for _, name := range []string{"RssAnon:", "RssShmem:", "VmSwap:"} {
+		_, rest, _ := strings.Cut(text, name)
+		number, _, _ := strings.Cut(rest, "kB")
+		kib, _ := strconv.ParseUint(strings.TrimSpace(number), 10, 64)
+		bytes += kib << 10
 	}
-	for _, p := range members {
-		u.Threads += p.threads
+	return bytes
+}
+
+// readOfAnyThread returns what follows mark in one of a process's files. A process
+// whose first thread has ended shows its memory only in the files of the others.
+func readOfAnyThread(pid int, name, mark string) string {
+	data, _ := os.ReadFile(procPath(pid, name))
+	if _, rest, found := strings.Cut(string(data), mark); found {
+		return rest
 	}
-	return u
+	for _, tid := range Threads(pid) {
+		data, _ := os.ReadFile(procPath(pid, "task/"+strconv.Itoa(tid)+"/"+name))
+		if _, rest, found := strings.Cut(string(data), mark); found {
+			return rest
+		}
+	}
+	return ""
 }
 
 func (m *Memory) addRollup(text string) {
@@ -83,6 +114,19 @@ func (c counters) above(o counters) counters {
 type meter struct {
 	total counters
 	last  []process
+}
+
+// work takes a reading, parents first.
+func (m *meter) work(now []process) Work {
+	total := m.add(now)
+	w := Work{
+		User: time.Duration(total.userTicks) * tick, System: time.Duration(total.systemTicks) * tick,
+		MinorFaults: total.minorFaults, MajorFaults: total.majorFaults,
+	}
+	for _, p := range now {
+		w.Threads += p.threads
+	}
+	return w
 }
 
 // add takes a reading, parents first, and returns the totals.

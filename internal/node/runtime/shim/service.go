@@ -4,10 +4,10 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
@@ -24,6 +24,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"kelp/internal/node/runtime/intercept"
+	"kelp/internal/node/runtime/limits"
 	"kelp/internal/node/runtime/pidlimit"
 	"kelp/internal/node/runtime/proctree"
 	"kelp/internal/node/runtime/remap"
@@ -39,7 +40,7 @@ const killTimeout = 4 * time.Second
 type service struct {
 	taskapi.TTRPCTaskService
 	node   spec.IDs
-	cpus   cpuSet
+	limits limits.Node
 	tree   proctree.Tree
 	tracer tracer.Tracer
 	// controllers are the node's cgroup controllers, if it has any.
@@ -50,14 +51,12 @@ type service struct {
 }
 
 type container struct {
-	pid         int
-	bundle      string
-	cgroup      string
-	processes   *proctree.Group
-	ids         *singleid.Container
-	calls       *intercept.Listener
-	memoryLimit atomic.Uint64
-	memoryWatch memoryWatch
+	pid       int
+	bundle    string
+	cgroup    string
+	processes *proctree.Group
+	ids       *singleid.Container
+	calls     *intercept.Listener
 
 	maxProcesses uint64
 }
@@ -65,7 +64,7 @@ type container struct {
 func newService(ctx context.Context, upstream taskapi.TTRPCTaskService, stopper shutdown.Service, node spec.IDs, controllers []string) (*service, error) {
 	s := &service{TTRPCTaskService: upstream, node: node, controllers: controllers, containers: map[string]*container{}}
 	var err error
-	if s.cpus, err = ownCPUs(); err != nil {
+	if s.limits, err = limits.ThisNode(); err != nil {
 		return nil, err
 	}
 	bundle, err := os.Getwd()
@@ -107,10 +106,13 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 			c.close()
 		}
 	}()
+	s.keepCPUs(config)
+	if _, err := limits.Mount(config, r.Bundle, s.limits); err != nil {
+		return nil, fmt.Errorf("show the container its limits: %w", err)
+	}
 	if err := s.takeCalls(ctx, c, r.ID, config); err != nil {
 		return nil, err
 	}
-	c.memoryLimit.Store(spec.MemoryLimit(config.Linux.Resources))
 	spec.FitCgroups(config, s.controllers)
 	c.cgroup = config.Linux.CgroupsPath
 	spec.AllowPing(config, s.node)
@@ -124,7 +126,7 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 		return nil, err
 	}
 	c.pid = int(created.Pid)
-	if err = errors.Join(s.cpus.confine(c.pid), pids.Confine(config, c.pid)); err == nil {
+	if err = errors.Join(s.limits.CPUs.Confine(c.pid), pids.Confine(config, c.pid)); err == nil {
 		c.processes, err = s.tree.Add(c.pid)
 	}
 	if err != nil {
@@ -134,7 +136,6 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.containers[r.ID] = c
-	s.watchMemory(ctx, c)
 	return created, nil
 }
 
@@ -144,7 +145,7 @@ func silenced(ctx context.Context) context.Context {
 	return log.WithLogger(ctx, logrus.NewEntry(&logrus.Logger{Out: io.Discard, Level: logrus.PanicLevel}))
 }
 
-// Exec keeps the new process on the node's CPUs.
+// Exec keeps the new process on the container's cores.
 func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emptypb.Empty, error) {
 	var p specs.Process
 	err := json.Unmarshal(r.GetSpec().GetValue(), &p)
@@ -155,28 +156,11 @@ func (s *service) Exec(ctx context.Context, r *taskapi.ExecProcessRequest) (*emp
 		c.ids.FitProcess(&p)
 		pidlimit.Cap(&p, c.maxProcesses)
 	}
-	p.ExecCPUAffinity = &specs.CPUAffinity{Initial: s.cpus.String()}
+	p.ExecCPUAffinity = &specs.CPUAffinity{Initial: s.cpusOf(r.ID).String()}
 	if r.Spec.Value, err = json.Marshal(p); err != nil {
 		return nil, err
 	}
 	return s.TTRPCTaskService.Exec(ctx, r)
-}
-
-// Update notes the new memory limit, and gives the limits to the cgroup if there is one.
-func (s *service) Update(ctx context.Context, r *taskapi.UpdateTaskRequest) (*emptypb.Empty, error) {
-	c, err := s.container(r.ID)
-	if err != nil {
-		return nil, err
-	}
-	var resources specs.LinuxResources
-	if err := json.Unmarshal(r.GetResources().GetValue(), &resources); err != nil {
-		return nil, errgrpc.ToGRPCf(errdefs.ErrInvalidArgument, "read the resources: %v", err)
-	}
-	if resources.Memory != nil && resources.Memory.Limit != nil {
-		c.memoryLimit.Store(spec.MemoryLimit(&resources))
-		s.watchMemory(ctx, c)
-	}
-	return s.updateCgroup(ctx, r, &resources)
 }
 
 // Pids lists the container's processes.
@@ -203,7 +187,6 @@ func (s *service) Delete(ctx context.Context, r *taskapi.DeleteRequest) (*taskap
 	delete(s.containers, r.ID)
 	s.mu.Unlock()
 	if c != nil {
-		c.memoryWatch.end()
 		c.kill(ctx)
 		c.processes.Close()
 		c.close()

@@ -1,6 +1,6 @@
 // Package shim is containerd's runc shim for a rootless node. It wraps
-// upstream's task service: specs are rewritten before runc reads them, and
-// what the node's cgroups, if it has any, cannot answer is read from /proc.
+// upstream's task service: specs are rewritten before runc reads them, and a
+// container's processes are found in /proc when it ends.
 package shim
 
 import (

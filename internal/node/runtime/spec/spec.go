@@ -47,6 +47,9 @@ func IsSandbox(s *specs.Spec) bool {
 	return s.Annotations["io.kubernetes.cri.container-type"] == "sandbox"
 }
 
+// SandboxID returns the ID of the first container of the pod.
+func SandboxID(s *specs.Spec) string { return s.Annotations["io.kubernetes.cri.sandbox-id"] }
+
 // Namespace returns the entry of s for one kind of namespace, or nil if the
 // container stays in the node's.
 func Namespace(s *specs.Spec, kind specs.LinuxNamespaceType) *specs.LinuxNamespace {
@@ -55,14 +58,6 @@ func Namespace(s *specs.Spec, kind specs.LinuxNamespaceType) *specs.LinuxNamespa
 		return nil
 	}
 	return &s.Linux.Namespaces[i]
-}
-
-// MemoryLimit returns the limit in r in bytes, or 0 if there is none.
-func MemoryLimit(r *specs.LinuxResources) uint64 {
-	if r == nil || r.Memory == nil || r.Memory.Limit == nil {
-		return 0
-	}
-	return uint64(max(*r.Memory.Limit, 0))
 }
 
 // LowerVersion claims a version of the format that every runtime knows. Later

@@ -1,4 +1,4 @@
-package backup
+package monitor
 
 import (
 	"io"
@@ -39,9 +39,9 @@ func readers(t *testing.T, count int) (pids []int, finish func() (stopped int)) 
 	}
 }
 
-func stillRunning(pids []int) func(map[int]bool) ([]int, error) {
-	return func(signalled map[int]bool) ([]int, error) {
-		return slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return !runs(pid, signalled[pid]) }), nil
+func stillRunning(pids []int) lister {
+	return func(signalled map[int]bool) []int {
+		return slices.DeleteFunc(slices.Clone(pids), func(pid int) bool { return !runs(pid, signalled[pid]) })
 	}
 }
 

@@ -1,4 +1,4 @@
-package memlimit
+package monitor
 
 import (
 	"testing"
