@@ -213,11 +213,7 @@ func (a *app) connectBuilder(ctx context.Context, c state.Cluster, client *os.Fi
 	if !a.isRoot {
 		return cluster.ConnectBuilder(ctx, c, client, client)
 	}
-	args := []string{"builder", "connect"}
-	if a.named {
-		args = append(args, "--name", a.name)
-	}
-	cmd := exec.CommandContext(ctx, "/proc/self/exe", args...)
+	cmd := a.again(ctx, "builder", "connect")
 	// Since these are no files, it gets pipes.
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = struct{ io.Reader }{client}, struct{ io.Writer }{client}, a.Err
 	cmd.SysProcAttr, cmd.WaitDelay = &syscall.SysProcAttr{Setpgid: true}, 100*time.Millisecond

@@ -8,11 +8,13 @@ import (
 	"syscall"
 
 	"kelp/internal/host/cluster"
+	"kelp/internal/host/connect"
 	"kelp/internal/host/delegation"
 	"kelp/internal/host/keeper"
 	"kelp/internal/host/net/agent"
 	"kelp/internal/host/net/mesh"
 	"kelp/internal/host/probe"
+	"kelp/internal/host/proxy"
 	"kelp/internal/host/sandbox/userns"
 	"kelp/internal/sys/supervise"
 )
@@ -37,6 +39,11 @@ func runInternal(args []string, streams Streams) (code int, ok bool) {
 		err = daemon("kelp-agent", agent.Main)
 	case role == mesh.Entry:
 		err = daemon("kelp-mesh", mesh.Main)
+	case role == connect.Entry:
+		_ = os.WriteFile("/proc/self/comm", []byte("kelp-connect"), 0)
+		return plainly(streams, connect.Main(os.Stderr)), true
+	case role == proxy.Entry:
+		return plainly(streams, serveProxy(args[1:], streams.Err)), true
 	case role == probe.TrialEntry && len(args) == 2:
 		err = probe.RunTrials(context.Background(), args[1], streams.Out)
 	case role == cluster.RemoveEntry && len(args) == 2:

@@ -72,7 +72,7 @@ func (a *app) runKubectl(ctx context.Context, args []string) error {
 }
 
 func (a *app) execKubectl(ctx context.Context, home state.Home, kubeconfig string, args []string) error {
-	program, err := cluster.Kubectl(ctx, home, a.progress)
+	program, err := cluster.Program(ctx, home, "kelp-kube", a.progress) // It is kubectl when called by that name.
 	if err != nil {
 		return err
 	}

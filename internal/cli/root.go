@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -46,8 +47,8 @@ func (a *app) leaveRoot(cmd *cobra.Command) {
 		} else if words[0] == "service" {
 			return errors.New("the service is a unit of a user's own systemd; as root, run kelp up --foreground from a system unit")
 		}
-		if words[0] == "build" {
-			return own(cmd, args) // Root reads the files, and only the connection is the account's.
+		if slices.Contains([]string{"build", "connect", "proxy"}, words[0]) {
+			return own(cmd, args) // Root keeps its files, and only the connection to the node is the account's.
 		}
 		r := &rootCommand{app: a, cmd: cmd, operands: args}
 		var err error
@@ -61,6 +62,14 @@ func (a *app) leaveRoot(cmd *cobra.Command) {
 		}
 		return r.run(cmd.Context(), strings.Join(words, " "))
 	}
+}
+
+// again returns a command that runs kelp with args on the same cluster.
+func (a *app) again(ctx context.Context, args ...string) *exec.Cmd {
+	if a.named {
+		args = append(args, "--name", a.name)
+	}
+	return exec.CommandContext(ctx, "/proc/self/exe", args...)
 }
 
 // sendKubeconfig gives root the cluster's kubeconfig, if this process acts for root and there is one.
@@ -141,7 +150,7 @@ func (r *rootCommand) prepare(ctx context.Context, name string) error {
 		}
 	case bundle:
 		r.keepResult(bundleName(r.own, time.Now()))
-	case name == "shell" || name == "builder connect":
+	case name == "shell" || name == "builder connect" || name == attachCommand:
 		r.Stdin = r.In
 	case name == "delete":
 		r.prepareDelete(ctx)

@@ -38,6 +38,14 @@ func TestControlPlanes(t *testing.T) {
 	bob.netService("before", "balanced", 80, "type: LoadBalancer")
 	before := bob.balancerAddrs("before")[0]
 
+	// A program on Ann's host serves a Service.
+	const endpoints = `kubectl --request-timeout 10s get endpointslices -l kubernetes.io/service-name=db -o json | jq -c '[.items[].endpoints[] | select(.conditions.ready != false) | .addresses[]]'`
+	ann.apply(`{apiVersion: v1, kind: Service, metadata: {name: db}, spec: {ports: [{port: 5432}]}}
+---
+{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, metadata: {name: db, labels: {kubernetes.io/service-name: db}}, addressType: IPv4, endpoints: [{addresses: [192.0.2.9]}]}`)
+	ann.start("exec kelp connect --serve db -- sleep 3600")
+	bob.eventually(endpoints+" | grep -v 192.0.2.9", "10.244.0.")
+
 	// Ann's host leads the controllers and serves the worker, and is lost in mid-write.
 	annWrites, bobWrites := ann.start(writer, "ann"), bob.start(writer, "bob")
 	ann.eventually("[ $(wc -l <acknowledged) -ge 5 ]")
@@ -51,6 +59,7 @@ func TestControlPlanes(t *testing.T) {
 		bob.awaitRollout("deployment/web")
 		bob.eventually("kubectl logs deployment/web", "listening")
 		bob.run("touch stop")
+		bob.eventually(endpoints, `["192.0.2.9"]`)
 		bobWrites.wait()
 	})
 	bob.step("and so do LoadBalancers, old and new", func(bob terminal) {

@@ -71,6 +71,14 @@ func TestRootsClusterRunsAsAnAccountOfItsOwn(t *testing.T) {
 		s.useShell("kelp shell")
 	})
 
+	s.step("root's programs on the cluster's network", func(s terminal) {
+		s.equals("kelp connect -- sh -c 'curl -fsS --max-time 20 web:8080; id -u; stat -c %U "+other.Home+"'", "hello\n0\nbob")
+		proxy := s.start("exec kelp proxy")
+		proxy.await("listens")
+		s.equals("curl -fsS --max-time 20 --proxy localhost:1080 http://web:8080", "hello")
+		other.in(s.t).fails("curl -fsS --max-time 20 --proxy localhost:1080 http://web:8080")
+	})
+
 	s.step("the settings are remembered", func(s terminal) {
 		s.run("kelp down; sum=$(sha256sum backup.kelp); ! kelp snapshot save backup.kelp; sha256sum -c <<<$sum; " + upCommand)
 		s.eventually(fetch, "hello")

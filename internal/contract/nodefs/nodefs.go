@@ -36,6 +36,8 @@ const (
 	RegistrySocketName = "registry.sock"
 	// BlobSocketName is where the host serves the node's part of the image store.
 	BlobSocketName = "blobs.sock"
+	// ConnectSocketName is where the node takes the links of kelp connect.
+	ConnectSocketName = "connect.sock"
 	// MeshSocketName is where the host learns of the other nodes, if there can be any.
 	MeshSocketName = "mesh.sock"
 
@@ -101,6 +103,9 @@ const (
 
 // SettingsSocketName is where, in Sockets, a process takes changes of the settings.
 func SettingsSocketName(process string) string { return process + ".settings.sock" }
+
+// PodLinkPrefix starts the name of the node's end of every pod's link.
+const PodLinkPrefix = "pod-"
 
 // MeshLink is the interface that leads to the other nodes, if there can be any.
 const MeshLink = "mesh0"

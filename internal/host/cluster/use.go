@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
 	"path/filepath"
 
@@ -54,14 +55,26 @@ func CheckRunning(ctx context.Context, c state.Cluster) error {
 	return nil
 }
 
-// Kubectl returns the program that is kubectl when called by that name.
-func Kubectl(ctx context.Context, home state.Home, p Progress) (string, error) {
+// DialNetwork returns a connection for connect.Call, and a process in the node's network namespace.
+func DialNetwork(ctx context.Context, c state.Cluster) (_ net.Conn, nodePID int, _ error) {
+	if err := CheckAdmin(c); err != nil {
+		return nil, 0, err
+	}
+	conn, nodePID, err := client(c).Connect(ctx)
+	if errors.Is(err, keeper.ErrAbsent) {
+		err = notRunning(c)
+	}
+	return conn, nodePID, err
+}
+
+// Program returns the path of one of the payload's programs, to run on the host.
+func Program(ctx context.Context, home state.Home, name string, p Progress) (string, error) {
 	programs, err := unpack(ctx, home, false, p)
 	if err != nil {
 		return "", err
 	}
 	defer programs.Lock.Close()
-	return filepath.Join(programs.Dir, "bin", "kelp-kube"), nil
+	return filepath.Join(programs.Dir, "bin", name), nil
 }
 
 // unpack makes sure that this kelp's programs are on disk.

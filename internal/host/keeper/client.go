@@ -116,6 +116,12 @@ func (c Client) Shell(ctx context.Context) (net.Conn, error) {
 	return c.call(ctx, request{Op: opShell}, once)
 }
 
+// Connect returns a connection for connect.Call, and a process in the node's network namespace.
+func (c Client) Connect(ctx context.Context) (_ net.Conn, nodePID int, _ error) {
+	conn, err := c.call(ctx, request{Op: opConnect}, func(r reply) bool { nodePID = r.NodePID; return false })
+	return conn, nodePID, err
+}
+
 // UnpackBuilder gives the node the builder's program.
 func (c Client) UnpackBuilder(ctx context.Context) error {
 	return c.do(ctx, request{Op: opBuilder}, once)

@@ -27,6 +27,8 @@ type reply struct {
 	Status   *Status   `json:"status,omitempty"`
 	Drain    *Drain    `json:"drain,omitempty"`
 	Settings *Settings `json:"settings,omitempty"`
+	// NodePID is a process in the node's network namespace, for opConnect.
+	NodePID int `json:"nodePID,omitempty"`
 }
 
 var (
@@ -49,6 +51,8 @@ const (
 	opSettings = "settings"
 	// opShell joins the connection, after the reply, to the node's shell server.
 	opShell = "shell"
+	// opConnect joins the connection, after the reply, to the node's server of package connect.
+	opConnect = "connect"
 	// opBuilder unpacks the builder.
 	opBuilder = "builder"
 )
@@ -104,6 +108,8 @@ func (k *keeper) answer(conn *net.UnixConn) error {
 		}
 	case opShell:
 		return k.relayShell(conn)
+	case opConnect:
+		return k.relayConnect(conn)
 	default:
 		return fmt.Errorf("the running cluster is from an older kelp and cannot do %q; run kelp down and kelp up", req.Op)
 	}
@@ -127,39 +133,4 @@ func (k *keeper) watch(conn net.Conn) error {
 			return nil
 		}
 	}
-}
-
-// dialShell connects to the node's shell server.
-func (k *keeper) dialShell(ctx context.Context) (*net.UnixConn, error) {
-	k.mu.Lock()
-	box, booted := k.box, len(k.inside) > 0
-	k.mu.Unlock()
-	if !booted {
-		return nil, errors.New("the node is still starting")
-	}
-	node, err := box.Dial(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("reach the node: %w", err)
-	}
-	return node, nil
-}
-
-func (k *keeper) relayShell(conn *net.UnixConn) error {
-	node, err := k.dialShell(context.Background())
-	if err != nil {
-		return err
-	}
-	defer node.Close()
-	if err := replyFormat.Write(conn, reply{}); err != nil {
-		return err
-	}
-	// The copy to the node is stuck while its command reads no input.
-	defer unixsock.OnHangup(conn, func() { node.Close() })()
-	// Copying passes on bytes alone, and drops any descriptor that the node sends.
-	go func() {
-		_, _ = io.Copy(node, conn)
-		_ = node.CloseWrite()
-	}()
-	_, _ = io.Copy(conn, node)
-	return nil
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"syscall"
 
@@ -42,7 +41,6 @@ func (k *keeper) changeRegistry(c plan.Change) error {
 		err = fmt.Errorf("port %d is in use; free it, or choose another", wanted.Port)
 	}
 	if err != nil {
-		closeAll()
 		return fmt.Errorf("registry.port: %w", err)
 	} else if c.Step == plan.Check {
 		closeAll()
@@ -65,9 +63,8 @@ func (k *keeper) changeRegistry(c plan.Change) error {
 	return nil
 }
 
-// listenForOwner takes a port on both addresses of localhost, so that no other user can
-// have one of them. Port 0 is none.
-func (k *keeper) listenForOwner(port uint16) (listeners []net.Listener, _ error) {
+// listenForOwner takes a port of localhost. Port 0 is none.
+func (k *keeper) listenForOwner(port uint16) ([]net.Listener, error) {
 	if port == 0 {
 		return nil, nil
 	}
@@ -80,15 +77,7 @@ func (k *keeper) listenForOwner(port uint16) (listeners []net.Listener, _ error)
 		}
 		r.owners = inbound.NewOwners(socket, uint32(os.Geteuid()))
 	}
-	for _, address := range []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()} {
-		l, err := k.registry.owners.Listen(netip.AddrPortFrom(address, port))
-		if err == nil {
-			listeners = append(listeners, l)
-		} else if address.Is4() || !errors.Is(err, syscall.EADDRNOTAVAIL) && !errors.Is(err, syscall.EAFNOSUPPORT) {
-			return listeners, err
-		}
-	}
-	return listeners, nil
+	return k.registry.owners.ListenLocalhost(port)
 }
 
 // ownerAndRoot are the users of a cluster that root has started, as the host numbers them.

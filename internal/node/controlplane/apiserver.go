@@ -44,6 +44,8 @@ func apiServerFlags(n *plan.Node) config.Flags {
 		"secure-port":              strconv.Itoa(nodefs.APIPort),
 		"service-cluster-ip-range": joinRanges(n, func(f addrs.Family) netip.Prefix { return f.Services }),
 		"allow-privileged":         "true",
+		// Each call of a webhook then goes to a current endpoint, and not over an old connection.
+		"enable-aggregator-routing": "true",
 
 		"authorization-mode":          "Node,RBAC",
 		"enable-bootstrap-token-auth": "true",
@@ -90,6 +92,7 @@ func newAPIServer(n *plan.Node, admin kubernetes.Interface, store *etcd.Member, 
 	}
 	o := options.NewServerRunOptions()
 	admission.Register(o.Admission.GenericAdmission, n.Config)
+	admission.KeepDiverted(o.Admission.GenericAdmission)
 	membership.Guard(o.Admission.GenericAdmission, n, admin, store.Retire)
 	if err := component.SetFlags(component.FlagSet(o.Flags()), "apiServer", apiServerFlags(n)); err != nil {
 		return nil, err

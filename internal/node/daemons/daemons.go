@@ -24,6 +24,7 @@ import (
 	"kelp/internal/node/component/client"
 	"kelp/internal/node/daemons/nodeapi"
 	"kelp/internal/node/kubelet"
+	"kelp/internal/node/net/connect"
 	"kelp/internal/node/net/policy"
 	"kelp/internal/node/net/publish"
 	"kelp/internal/node/net/roster"
@@ -94,6 +95,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	parts.Go("storage", func(ctx context.Context) error { return volumes.Run(ctx, factory) })
 	parts.Go("advice", func(ctx context.Context) error { return advice.Run(ctx, n, factory, events) })
 	parts.Go("network policy", func(ctx context.Context) error { return policy.Run(ctx, n, api, factory) })
+	parts.Go("connected programs", func(ctx context.Context) error { return connect.Run(ctx, n, factory) })
 	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
 	parts.Go("mesh", func(ctx context.Context) error { return roster.Run(ctx, n, factory) })
 	parts.Go("kube-proxy", func(ctx context.Context) error {

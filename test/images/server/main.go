@@ -4,7 +4,7 @@
 //	7008, TCP and UDP  answers "HOSTNAME CLIENT-ADDRESS"
 //	8080, HTTP         / answers the same; /env/NAME gives a variable,
 //	                   and /header/NAME a header of the request
-//	8443, HTTPS        if /tls has tls.crt and tls.key: an admission webhook
+//	8443, HTTPS        if /tls or $TLS_DIR has tls.crt and tls.key: an admission webhook
 //	                   at /admit, and the API group greetings.example.com/v1
 //
 // As "server get URL" it instead prints the status of one request, which
@@ -15,6 +15,7 @@
 package main
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"crypto/tls"
 	"encoding/json"
@@ -55,9 +56,10 @@ func main() {
 	http.HandleFunc("POST /admit", admit)
 	http.HandleFunc("/apis/"+group, discovery)
 	http.HandleFunc("/apis/"+group+"/greetings/{name}", greeting)
-	if _, err := os.Stat("/tls/tls.crt"); err == nil {
+	keys := cmp.Or(os.Getenv("TLS_DIR"), "/tls")
+	if _, err := os.Stat(keys + "/tls.crt"); err == nil {
 		l := must(net.Listen("tcp", ":8443"))
-		go func() { log.Fatal(http.ServeTLS(l, nil, "/tls/tls.crt", "/tls/tls.key")) }()
+		go func() { log.Fatal(http.ServeTLS(l, nil, keys+"/tls.crt", keys+"/tls.key")) }()
 	}
 	// Last, so that a probe of this port vouches for all.
 	l := must(net.Listen("tcp", ":8080"))

@@ -123,18 +123,24 @@ func (o *Owners) Listen(address netip.AddrPort) (net.Listener, error) {
 		l.Close()
 		return nil, fmt.Errorf("%w; %s", errNoOwners, loadOwners)
 	}
-	return ownersListener{l, o, address}, nil
+	return o.Guard(l), nil
+}
+
+// Guard is Listen for a listener that is open already.
+func (o *Owners) Guard(l *net.TCPListener) net.Listener {
+	address := l.Addr().(*net.TCPAddr).AddrPort()
+	return ownersListener{l, o, netip.AddrPortFrom(address.Addr().Unmap(), address.Port())}
 }
 
 type ownersListener struct {
-	net.Listener
+	*net.TCPListener
 	owners  *Owners
 	address netip.AddrPort
 }
 
 func (l ownersListener) Accept() (net.Conn, error) {
 	for {
-		conn, err := l.Listener.Accept()
+		conn, err := l.TCPListener.Accept()
 		if err != nil || l.owners.admits(unix.IPPROTO_TCP, conn.RemoteAddr().(*net.TCPAddr).AddrPort(), l.address) {
 			return conn, err
 		}

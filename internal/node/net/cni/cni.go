@@ -92,7 +92,7 @@ func add(ctx context.Context, c *config, args *skel.CmdArgs) error {
 	if err := c.State.save(a); err != nil {
 		return err
 	}
-	if err := connect(a, c, args.Netns, args.IfName); err != nil {
+	if err := addLink(a, c, args.Netns, args.IfName); err != nil {
 		return err
 	}
 	if len(a.HostPorts) > 0 {
@@ -107,18 +107,23 @@ func add(ctx context.Context, c *config, args *skel.CmdArgs) error {
 }
 
 func del(ctx context.Context, c *config, args *skel.CmdArgs) error {
-	a, err := c.State.Attachment(linkName(args.ContainerID))
+	return c.State.detach(ctx, linkName(args.ContainerID), args.ContainerID, args.IfName)
+}
+
+// detach removes a link, and frees the addresses that were allocated to id and ifName.
+func (s State) detach(ctx context.Context, link, id, ifName string) error {
+	a, err := s.Attachment(link)
 	if errors.Is(err, fs.ErrNotExist) {
-		return c.State.release(args.ContainerID, args.IfName)
+		return s.release(id, ifName)
 	} else if err != nil {
 		return err
 	}
-	if err := disconnect(a.Link); err != nil {
+	if err := removeLink(a.Link); err != nil {
 		return err
 	}
 	if len(a.HostPorts) > 0 {
 		a.Leaving = true
-		if err := errors.Join(c.State.save(a), syncHostPorts(ctx, c.State)); err != nil {
+		if err := errors.Join(s.save(a), syncHostPorts(ctx, s)); err != nil {
 			return fmt.Errorf("close the pod's host ports: %w", err)
 		}
 	}
@@ -126,10 +131,10 @@ func del(ctx context.Context, c *config, args *skel.CmdArgs) error {
 	if err := forgetFlows(a.Addrs); err != nil {
 		return err
 	}
-	if err := c.State.remove(a.Link); err != nil {
+	if err := s.remove(a.Link); err != nil {
 		return err
 	}
-	return c.State.release(args.ContainerID, args.IfName)
+	return s.release(id, ifName)
 }
 
 func check(_ context.Context, c *config, args *skel.CmdArgs) error {

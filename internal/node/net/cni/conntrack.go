@@ -14,7 +14,7 @@ import (
 // steering a Service's or host port's packets to its address, and let them
 // past the policies of the next pod to get it.
 func forgetFlows(addrs []netip.Addr) error {
-	return deleteFlows(addrs, func(f *netlink.ConntrackFlow) bool {
+	return DeleteFlows(addrs, func(f *netlink.ConntrackFlow) bool {
 		return slices.Contains(addrs, toAddr(f.Forward.SrcIP)) || slices.Contains(addrs, toAddr(f.Reverse.SrcIP))
 	})
 }
@@ -35,7 +35,7 @@ func forgetEarlyFlows(a Attachment) error {
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return err
 	}
-	return deleteFlows(a.Addrs, func(f *netlink.ConntrackFlow) bool {
+	return DeleteFlows(a.Addrs, func(f *netlink.ConntrackFlow) bool {
 		return f.Forward.Protocol == unix.IPPROTO_UDP && ports[f.Forward.DstPort] &&
 			slices.ContainsFunc(own, func(a netlink.Addr) bool { return a.IP.Equal(f.Forward.DstIP) })
 	})
@@ -45,8 +45,8 @@ type flowFilter func(*netlink.ConntrackFlow) bool
 
 func (f flowFilter) MatchConntrackFlow(flow *netlink.ConntrackFlow) bool { return f(flow) }
 
-// deleteFlows deletes the matching flows in the families of addrs.
-func deleteFlows(addrs []netip.Addr, match flowFilter) error {
+// DeleteFlows deletes the matching flows in the families of addrs.
+func DeleteFlows(addrs []netip.Addr, match func(*netlink.ConntrackFlow) bool) error {
 	for _, addr := range addrs {
 		family := netlink.InetFamily(unix.AF_INET)
 		if addr.Is6() {
@@ -55,7 +55,7 @@ func deleteFlows(addrs []netip.Addr, match flowFilter) error {
 		// A flow that ends by itself meanwhile makes the call fail; the next one passes it by.
 		var err error
 		for range 5 {
-			if _, err = netlink.ConntrackDeleteFilters(netlink.ConntrackTable, family, match); err == nil {
+			if _, err = netlink.ConntrackDeleteFilters(netlink.ConntrackTable, family, flowFilter(match)); err == nil {
 				break
 			}
 		}

@@ -88,7 +88,7 @@ func baseRules() *nft.Script {
 		s.Add("add map %s any%s { type inet_proto . inet_service : %s . inet_service; }", table, v, addr)
 		s.Add("add set %s hairpin%s { type %s . %[3]s; }", table, v, addr)
 	}
-	const pods = `"` + LinkPrefix + `*"`
+	const pods = `"` + nodefs.PodLinkPrefix + `*"`
 
 	// Before connection tracking, which a forged packet must not touch either.
 	chain("guard", "{ type filter hook prerouting priority raw; }",

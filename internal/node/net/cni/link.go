@@ -9,7 +9,6 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
@@ -17,14 +16,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/contract/nodefs"
+	"kelp/internal/sys/pointtopoint"
 )
-
-// LinkPrefix starts the name of the node's end of every pod's link.
-const LinkPrefix = "pod-"
 
 func linkName(containerID string) string {
 	sum := sha256.Sum256([]byte(containerID))
-	return (LinkPrefix + hex.EncodeToString(sum[:]))[:unix.IFNAMSIZ-1]
+	return (nodefs.PodLinkPrefix + hex.EncodeToString(sum[:]))[:unix.IFNAMSIZ-1]
 }
 
 // The hardware addresses follow from the pod's first address, as software that
@@ -37,8 +34,8 @@ func mac(end byte, a Attachment) net.HardwareAddr {
 	return append(net.HardwareAddr{0x6a, end}, b[12:]...)
 }
 
-// connect makes the veth pair and configures both ends.
-func connect(a Attachment, c *config, nsPath, ifName string) error {
+// addLink makes the veth pair and configures both ends.
+func addLink(a Attachment, c *config, nsPath, ifName string) error {
 	ns, err := netns.GetFromPath(nsPath)
 	if err != nil {
 		return fmt.Errorf("open the pod's network namespace: %w", err)
@@ -88,45 +85,14 @@ func connect(a Attachment, c *config, nsPath, ifName string) error {
 	}
 	for i, addr := range a.Addrs {
 		via := gateway(c.Slices[i])
-		if err := pointToPoint(node, veth, via, addr, podMAC(a)); err != nil {
+		if err := pointtopoint.Configure(node, veth, via, addr, podMAC(a)); err != nil {
 			return fmt.Errorf("route to %s: %w", addr, err)
 		}
-		if err := pointToPoint(pod, peer, addr, via, nodeMAC(a)); err != nil {
+		if err := pointtopoint.Configure(pod, peer, addr, via, nodeMAC(a)); err != nil {
 			return fmt.Errorf("give the pod %s: %w", addr, err)
 		}
 		if err := pod.RouteAdd(&netlink.Route{LinkIndex: peer.Attrs().Index, Gw: via.AsSlice(), MTU: c.SendMTU}); err != nil {
 			return fmt.Errorf("give the pod a default route: %w", err)
-		}
-	}
-	return nil
-}
-
-// pointToPoint gives one end its address and a route to the other. The
-// neighbour is permanent: the first packet then waits for nothing, and the
-// entry does not count against the limit that all namespaces of a host share.
-func pointToPoint(h *netlink.Handle, link netlink.Link, local, remote netip.Addr, remoteMAC net.HardwareAddr) error {
-	index := link.Attrs().Index
-	if err := h.AddrAdd(link, &netlink.Addr{IPNet: netipx.AddrIPNet(local), Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}); err != nil {
-		return err
-	}
-	if err := h.NeighSet(&netlink.Neigh{LinkIndex: index, State: netlink.NUD_PERMANENT, IP: remote.AsSlice(), HardwareAddr: remoteMAC}); err != nil {
-		return err
-	}
-	if err := h.RouteAdd(&netlink.Route{LinkIndex: index, Dst: netipx.AddrIPNet(remote), Scope: netlink.SCOPE_LINK}); err != nil {
-		return err
-	}
-	return awaitLocal(h, local)
-}
-
-// awaitLocal rarely waits. Even with no duplicate detection, an IPv6 address
-// takes packets only after a kernel thread has run, which a busy host delays.
-func awaitLocal(h *netlink.Handle, a netip.Addr) error {
-	for deadline := time.Now().Add(30 * time.Second); a.Is6(); time.Sleep(time.Millisecond) {
-		if routes, _ := h.RouteGet(a.AsSlice()); len(routes) > 0 && routes[0].Type == unix.RTN_LOCAL {
-			break
-		}
-		if time.Now().After(deadline) {
-			return fmt.Errorf("the kernel does not put %s to use", a)
 		}
 	}
 	return nil
@@ -149,8 +115,8 @@ func sysctl(family, link, name, value string) error {
 	return os.WriteFile("/proc/sys/net/"+family+"/conf/"+link+"/"+name, []byte(value), 0)
 }
 
-// disconnect removes the pair, unless it went with the pod's namespace.
-func disconnect(name string) error {
+// removeLink removes the pair, unless it went with the pod's namespace.
+func removeLink(name string) error {
 	link, err := netlink.LinkByName(name)
 	if err == nil {
 		err = netlink.LinkDel(link)

@@ -36,6 +36,8 @@ type Attachment struct {
 	// Leaving is set once the host ports are to close. They stay listed, so that
 	// a DEL which fails is finished by the next.
 	Leaving bool `json:"leaving,omitempty"`
+	// Program is set in place of Name and UID for a program of kelp connect.
+	Program *Program `json:"program,omitempty"`
 }
 
 // Is reports whether a belongs to the Pod object with this UID and these annotations.
@@ -61,13 +63,17 @@ func (s State) Attachment(link string) (Attachment, error) {
 
 // Attachments reads every record, in the order of the links' names.
 func (s State) Attachments() ([]Attachment, error) {
+	return s.attachments(func(link string) bool { return strings.HasPrefix(link, nodefs.PodLinkPrefix) })
+}
+
+func (s State) attachments(wanted func(link string) bool) ([]Attachment, error) {
 	entries, err := os.ReadDir(s.pods())
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	var all []Attachment
 	for _, e := range entries {
-		if !strings.HasPrefix(e.Name(), LinkPrefix) {
+		if !wanted(e.Name()) {
 			continue
 		}
 		a, err := s.Attachment(e.Name())

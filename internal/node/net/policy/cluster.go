@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 
+	"kelp/internal/contract/member"
 	"kelp/internal/contract/plan"
 	"kelp/internal/node/net/cni"
 	"kelp/internal/node/net/kubeaddr"
@@ -54,11 +55,39 @@ func endpoints(n *plan.Node, pods []*corev1.Pod, attached []cni.Attachment) []en
 		}
 	}
 	for _, a := range attached {
+		if a.Program != nil {
+			all = append(all, programEndpoint(a, a.Link))
+			continue
+		}
 		e := endpoint{namespace: a.Namespace, addrs: a.Addrs, link: a.Link, unknown: true}
 		if pod := local[types.NamespacedName{Namespace: a.Namespace, Name: a.Name}]; pod != nil && a.Is(string(pod.UID), pod.Annotations) {
 			e.labels, e.ports, e.unknown = pod.Labels, namedPorts(pod), false
 		}
 		all = append(all, e)
+	}
+	return all
+}
+
+// programEndpoint is a program of kelp connect. link is empty for one of another node.
+func programEndpoint(a cni.Attachment, link string) endpoint {
+	e := endpoint{namespace: a.Namespace, labels: a.Program.Labels, addrs: a.Addrs, link: link}
+	for _, p := range a.Program.Ports {
+		if p.TargetName != "" {
+			e.ports = append(e.ports, corev1.ContainerPort{Name: p.TargetName, Protocol: corev1.Protocol(p.Protocol), ContainerPort: int32(p.Number)})
+		}
+	}
+	return e
+}
+
+// remotePrograms are the programs of kelp connect on the other nodes. A worker can
+// have none, so it cannot claim a place in a namespace.
+func remotePrograms(n *plan.Node, nodes []*corev1.Node) (all []endpoint) {
+	for _, node := range nodes {
+		if m, ok := member.FromNode(node.Name, node.Annotations); ok && m.ControlPlane() && node.Name != n.Name {
+			for _, a := range cni.AnnouncedPrograms(node.Annotations) {
+				all = append(all, programEndpoint(a, ""))
+			}
+		}
 	}
 	return all
 }

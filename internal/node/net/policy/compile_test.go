@@ -15,6 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 
+	"kelp/internal/contract/member"
+	"kelp/internal/contract/nodefs"
 	"kelp/internal/node/net/cni"
 	"kelp/internal/node/net/cni/cnitest"
 )
@@ -55,7 +57,7 @@ func TestCompileAgreesWithNaive(t *testing.T) {
 	for i := range 5 {
 		e := endpoint{addrs: addresses(fmt.Sprint("10.1.0.", i+2), fmt.Sprint("fd00:1::", i+2))}
 		if i > 1 {
-			e.link = fmt.Sprint(cni.LinkPrefix, i)
+			e.link = fmt.Sprint(nodefs.PodLinkPrefix, i)
 		}
 		all, sources = append(all, e), append(sources, e.addrs...)
 	}
@@ -143,5 +145,18 @@ func TestEndpoints(t *testing.T) {
 	want := []string{"name=far [10.1.9.9] false", "name=moved [10.1.1.2] false", " [10.1.1.3] true", "name=static [10.1.1.4] false"}
 	if !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestOnlyAControlPlaneNodeCanAnnouncePrograms(t *testing.T) {
+	node := func(name string, api netip.AddrPort) *corev1.Node {
+		n := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: member.Member{Index: 1, API: api}.Annotations()}}
+		n.Annotations[cni.ProgramsAnnotation] = `[{"link": "pod-habc", "namespace": "` + name + `", "addrs": ["10.244.1.7"], "program": {}}, {"namespace": "none"}]`
+		return n
+	}
+	api := netip.MustParseAddrPort("192.0.2.1:6443")
+	all := remotePrograms(cnitest.Plan, []*corev1.Node{node("worker", netip.AddrPort{}), node("server", api), node(cnitest.Plan.Name, api)})
+	if len(all) != 1 || all[0].namespace != "server" || all[0].link != "" {
+		t.Errorf("want the other control-plane node's program alone, got %+v", all)
 	}
 }

@@ -43,6 +43,7 @@ type controller struct {
 	client     kubernetes.Interface
 	pods       corelisters.PodLister
 	namespaces corelisters.NamespaceLister
+	nodes      corelisters.NodeLister
 	policies   networkinglisters.NetworkPolicyLister
 
 	// news is closed and replaced whenever a cache changes in a way that matters.
@@ -59,14 +60,15 @@ type controller struct {
 // Run enforces the cluster's policies and admits new pods until ctx ends.
 func Run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory informers.SharedInformerFactory) error {
 	pods, namespaces, policies := factory.Core().V1().Pods(), factory.Core().V1().Namespaces(), factory.Networking().V1().NetworkPolicies()
-	c := &controller{node: n, client: client, pods: pods.Lister(), namespaces: namespaces.Lister(), policies: policies.Lister()}
+	nodes := factory.Core().V1().Nodes()
+	c := &controller{node: n, client: client, pods: pods.Lister(), namespaces: namespaces.Lister(), nodes: nodes.Lister(), policies: policies.Lister()}
 
 	c.news.Store(new(make(chan struct{})))
 	note := func(any) { close(*c.news.Swap(new(make(chan struct{})))) }
 	var synced []cache.InformerSynced
-	for _, informer := range []cache.SharedIndexInformer{pods.Informer(), namespaces.Informer(), policies.Informer()} {
+	for _, informer := range []cache.SharedIndexInformer{pods.Informer(), namespaces.Informer(), nodes.Informer(), policies.Informer()} {
 		_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: note, DeleteFunc: note, UpdateFunc: func(before, after any) {
-			if pod, ok := after.(*corev1.Pod); !ok || c.podChanged(before.(*corev1.Pod), pod) {
+			if c.matters(before, after) {
 				note(after)
 			}
 		}})
@@ -87,6 +89,17 @@ func Run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	defer stop()
 	follower.Go(func() { c.follow(ctx) })
 	return cni.NodeState.ServeGate(ctx, c.admit)
+}
+
+// matters reports whether an object's change can change the rules.
+func (c *controller) matters(before, after any) bool {
+	switch now := after.(type) {
+	case *corev1.Pod:
+		return c.podChanged(before.(*corev1.Pod), now)
+	case *corev1.Node:
+		return before.(*corev1.Node).Annotations[cni.ProgramsAnnotation] != now.Annotations[cni.ProgramsAnnotation]
+	}
+	return true
 }
 
 // podChanged overlooks the addresses of this node's pods, which the plugin tells.
@@ -121,7 +134,7 @@ func (c *controller) follow(ctx context.Context) {
 // admit returns once the rules account for a new pod.
 func (c *controller) admit(ctx context.Context, a cni.Attachment) error {
 	// A build's step has no Pod, and is in no namespace.
-	if a.Name == "" {
+	if a.Name == "" && a.Program == nil {
 		return c.sync(ctx)
 	} else if err := c.catchUp(ctx, a); err != nil {
 		return err
@@ -166,7 +179,7 @@ func (c *controller) hasPolicy(p networkingv1.NetworkPolicy) bool {
 func (c *controller) canJudge(a cni.Attachment) bool {
 	pod, podErr := c.pods.Pods(a.Namespace).Get(a.Name)
 	_, namespaceErr := c.namespaces.Get(a.Namespace)
-	if podErr == nil && namespaceErr == nil && a.Is(string(pod.UID), pod.Annotations) && pod.Spec.NodeName == c.node.Name {
+	if namespaceErr == nil && (a.Program != nil || podErr == nil && a.Is(string(pod.UID), pod.Annotations) && pod.Spec.NodeName == c.node.Name) {
 		return true
 	}
 	policies, err := c.policies.List(labels.Everything())
@@ -202,11 +215,12 @@ func (c *controller) snapshot() (*cluster, error) {
 	slices.SortFunc(policies, func(a, b *networkingv1.NetworkPolicy) int { return cmp.Compare(a.Name, b.Name) })
 	namespaces, namespacesErr := c.namespaces.List(labels.Everything())
 	pods, podsErr := c.pods.List(labels.Everything())
+	nodes, nodesErr := c.nodes.List(labels.Everything())
 	attached, err := cni.NodeState.Attachments()
-	if err := errors.Join(namespacesErr, podsErr, err); err != nil {
+	if err := errors.Join(namespacesErr, podsErr, nodesErr, err); err != nil {
 		return nil, err
 	}
-	in := &cluster{policies: policies, namespaces: map[string]labels.Set{}, endpoints: endpoints(c.node, pods, attached)}
+	in := &cluster{policies: policies, namespaces: map[string]labels.Set{}, endpoints: append(endpoints(c.node, pods, attached), remotePrograms(c.node, nodes)...)}
 	for _, ns := range namespaces {
 		in.namespaces[ns.Name] = ns.Labels
 	}

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
-	"kelp/internal/node/net/cni"
+	"kelp/internal/contract/nodefs"
 	"kelp/internal/node/net/nft"
 )
 
@@ -163,7 +163,7 @@ func (r *renderer) addHooks(rs ruleset) {
 	r.addChain("forward-ingress", forward, []string{known, "oifname vmap @to-pods"})
 	r.addChain("input-egress", input, []string{known, neighbours, "iifname vmap @from-pods"})
 
-	dns := []string{known, `iifname != "` + cni.LinkPrefix + `*" accept`}
+	dns := []string{known, `iifname != "` + nodefs.PodLinkPrefix + `*" accept`}
 	for _, a := range rs.dns {
 		// The address is the node's, so leave to reach "the DNS pod" on any port
 		// would otherwise open the kubelet and the API server.
