@@ -107,7 +107,7 @@ func connectedProgramsReachEverything(s terminal) {
 }
 
 func connectedProgramsAreTheUsers(s terminal) {
-	const describe = `sh -c 'id -u; id -g; pwd; umask; ulimit -n; echo "$TASTE"; cat <&7; grep -E "^(CapEff|SigBlk)" /proc/self/status; ls /proc/$$/fd; cat /proc/$$/task/*/children | wc -w' 7<<<seven`
+	const describe = `sh -c 'id -u; id -g; pwd; umask; ulimit -n; echo "$TASTE"; cat <&7; grep -E "^(CapEff|SigBlk)" /proc/self/status; ls /proc/$$/fd; read children </proc/$$/task/$$/children; echo "[$children]"' 7<<<seven`
 	s.equals("cd /tmp; export TASTE=salt; kelp connect -- "+describe, s.run("cd /tmp; export TASTE=salt; "+describe))
 	s.equals(`echo text | kelp connect -- tee made; stat -c %U made`, "text\nann")
 	s.equals(`kelp connect -- printf '[%s]' -w '' '--help'`, "[-w][][--help]")
