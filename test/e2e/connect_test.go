@@ -34,8 +34,7 @@ func TestConnect(t *testing.T) {
 	s.run("kubectl -n shop run db --image registry.test/postgres:1 --env POSTGRES_PASSWORD=secret --port 5432 --expose")
 	s.startServerOn(worker.Host.Name, "web")
 	s.startServerOn("kelp", "client")
-	s.apply(`{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {
-		type: LoadBalancer, selector: {run: web}, ipFamilyPolicy: PreferDualStack, ports: [{port: 80, targetPort: 8080}]}}`)
+	s.apply(`{apiVersion: v1, kind: Service, metadata: {name: web}, spec: {selector: {run: web}, ipFamilyPolicy: PreferDualStack, ports: [{port: 80, targetPort: 8080}]}}`)
 	s.awaitReach("client", "web")
 	s.run("kubectl exec web -c server -- cat /bin/server >server; chmod +x server")
 
@@ -89,7 +88,8 @@ func connectedProgramsReachEverything(s terminal) {
 	s.eventually("kelp connect -- "+get+"http://web.default", "web ")
 	s.prints("kelp connect -- "+get+"-6 web.default.svc.cluster.local", "web fd")
 	s.prints("kelp connect -- "+get+s.podIP("client")+":8080", "client ")
-	s.eventually("kelp connect -- "+get+"$(kubectl get service web -o jsonpath={.status.loadBalancer.ingress[0].ip})", "web ")
+	s.run("kubectl expose pod web --name front --type LoadBalancer --port 9090 --target-port 8080")
+	s.eventually("kelp connect -- "+get+"$(kubectl get service front -o jsonpath={.status.loadBalancer.ingress[0].ip}):9090", "web ")
 	s.eventually("PGPASSWORD=secret kelp connect --namespace shop -- psql -h db -U postgres -Atc 'select 6 * 7'", "42")
 	s.fails("kelp connect --namespace shop -- "+get+"web", "resolve")
 	outside := newHost(s.t)
@@ -217,14 +217,14 @@ func connectedProgramsServe(s terminal) {
 		s.equals(describe, before)
 	}
 
+	// The host's port 8080 is taken, and the program has its own.
+	serveHTTP(s.t, s.Host, "127.0.0.1:8080", http.NotFoundHandler())
 	// This client would keep its one connection to the pod for ever.
 	lasting := s.start(`kubectl exec client -c shell -- sh -c 'while printf "GET / HTTP/1.1\r\nHost: web\r\n\r\n"; do sleep 0.2; done | nc web 80; echo cut'`)
 	lasting.await("\nweb ")
 	program := serve()
 	lasting.await("cut")
 	s.eventually(callFrom("web"), s.Host.Name+" ")
-	// The host's port 8080 is the LoadBalancer's, and the program has its own.
-	s.eventually(get+"localhost:8080", s.Host.Name+" ")
 	s.fails("kelp connect --serve web -- true", "another program serves web")
 	// The Service's pods change, and get none of its traffic.
 	s.run("kubectl label pod client run=web --overwrite")
