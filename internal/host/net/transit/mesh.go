@@ -56,6 +56,18 @@ func (s Spec) LinkMesh(far *netns.Thread, node *os.File) (index int, err error) 
 	return index, err
 }
 
+// FitMesh keeps the gateway's bursts to a size that crosses the mesh whole, as a
+// published port's do on their way to a pod on another node.
+func (g *Gateway) FitMesh() error {
+	return g.Do(func() error {
+		link, err := netlink.LinkByName(NodeLink)
+		if err != nil {
+			return err
+		}
+		return netlink.LinkSetGSOMaxSegs(link, meshSegments)
+	})
+}
+
 func (s Spec) configureMesh() error {
 	uplink, err := netlink.LinkByName("eth0")
 	if err != nil {

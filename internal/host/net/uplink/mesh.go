@@ -29,6 +29,9 @@ func (l *Link) addMesh(o Options, spec transit.Spec, node *os.File) (err error) 
 			return err
 		})
 	}
+	if err == nil {
+		err = l.gateway.FitMesh()
+	}
 	if err != nil {
 		return fmt.Errorf("set up the link to other nodes: %w", err)
 	}
