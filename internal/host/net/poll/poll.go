@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"sync"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -36,6 +37,7 @@ type Loop struct {
 	slots       []slot
 	again       []Handler
 	now         time.Time
+	spinner     Spinner
 
 	mu      sync.Mutex
 	posted  []func()
@@ -102,6 +104,9 @@ func (l *Loop) Each(f func(Handler)) {
 
 // Again calls h with no events once the other handlers have had their turn.
 func (l *Loop) Again(h Handler) { l.again = append(l.again, h) }
+
+// Streaming tells the loop that it has moved part of a stream.
+func (l *Loop) Streaming() { l.spinner.Streaming() }
 
 // Now is when the current round of events began.
 func (l *Loop) Now() time.Time { return l.now }
@@ -176,12 +181,21 @@ func (l *Loop) Run(ctx context.Context) error {
 	return nil
 }
 
-func (l *Loop) wait(events []unix.EpollEvent, block bool) (int, error) {
-	timeout := 0
-	if block {
-		timeout = -1
+func (l *Loop) wait(events []unix.EpollEvent, block bool) (n int, err error) {
+	look := func() bool {
+		// This never blocks, so the scheduler need not know.
+		r, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(l.epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
+		if errno == 0 {
+			n = int(r)
+		}
+		return n > 0
 	}
-	n, err := unix.EpollWait(l.epoll, events, timeout)
+	switch {
+	case !block:
+		look()
+	case !l.spinner.Spin(look):
+		n, err = unix.EpollWait(l.epoll, events, -1)
+	}
 	if err == unix.EINTR {
 		return 0, nil
 	}

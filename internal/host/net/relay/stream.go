@@ -142,6 +142,9 @@ func (e *end) copy() {
 		e.finished = true
 	}
 	e.stream.carried += sent
+	if n >= spliceFrom {
+		e.stream.on.loop.Streaming()
+	}
 	e.heavy = n == len(buffer)
 	e.readable = e.heavy || e.more || sent < n
 }
@@ -178,6 +181,7 @@ func (e *end) drain() {
 		return
 	}
 	e.stream.carried += n
+	e.stream.on.loop.Streaming()
 	if e.piped -= n; e.piped == 0 {
 		e.stream.on.bulk.pipes.put(e.pipe, true)
 		e.pipe = nil
