@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -35,7 +36,8 @@ type contender struct {
 var (
 	inbound  = []route{fromNetwork, fromLoopback}
 	edge     = append([]route{outgoing}, inbound...)
-	anyRoute = append([]route{betweenPods}, edge...)
+	across   = []route{betweenPods, withLoss}
+	anyRoute = slices.Concat(across, edge)
 )
 
 var contenders = []contender{
@@ -45,10 +47,10 @@ var contenders = []contender{
 	{name: "pasta-stable", port: 5015, helpers: []string{"-t 5015"}, peer: true, routes: edge, start: alone(startPasta("pasta-stable"))},
 	{name: "slirp4netns", port: 5013, helpers: []string{"slirp-5013"}, peer: true, routes: edge, start: alone(startSlirp)},
 	{name: "RootlessKit", port: 5014, helpers: []string{"--port-driver"}, peer: true, routes: inbound, start: startRootlessKit},
-	vxlan("pasta", 5016, 1450, "-t 5016", startPasta("pasta")),
-	vxlan("pasta", 5017, 65450, "-t 5017", startPasta("pasta")),
-	vxlan("slirp4netns", 5018, 1450, "slirp-5018", startSlirp),
-	vxlan("slirp4netns", 5019, 65450, "slirp-5019", startSlirp),
+	vxlan("pasta", 5016, 1450, "-t 5016", startPasta("pasta"), across...),
+	vxlan("pasta", 5017, 65450, "-t 5017", startPasta("pasta"), across...),
+	vxlan("slirp4netns", 5018, 1450, "slirp-5018", startSlirp, betweenPods),
+	vxlan("slirp4netns", 5019, 65450, "slirp-5019", startSlirp, betweenPods),
 }
 
 // driver runs a command behind a peer on a user's host. It publishes the
@@ -63,13 +65,13 @@ func alone(start driver) func(context.Context, *lab, *contender) error {
 
 // vxlan joins a namespace on each host as Usernetes does: by the kernel's VXLAN,
 // whose datagrams go through a driver. Above 1450 the hosts fragment them.
-func vxlan(name string, port uint16, mtu int, helper string, start driver) contender {
+func vxlan(name string, port uint16, mtu int, helper string, start driver, routes ...route) contender {
 	const script = `ip link add vxlan0 mtu "$1" type vxlan id 1 remote "$2" dstport "$3" nolearning
 ip address add "$4"/24 dev vxlan0; ip link set vxlan0 up; shift 4; exec "$@"`
 	near, far, tunnel := netip.MustParseAddr("198.18.0.1"), netip.MustParseAddr("198.18.0.2"), port+100
 	return contender{
 		name: fmt.Sprintf("VXLAN %d, %s", mtu, name), port: port, helpers: []string{helper}, peer: true,
-		routes: []route{betweenPods}, farPod: netip.AddrPortFrom(far, port),
+		routes: routes, farPod: netip.AddrPortFrom(far, port),
 		start: func(ctx context.Context, l *lab, c *contender) error {
 			side := func(user, other *testhost.User, address netip.Addr) error {
 				command := []string{"sh", "-ec", script, "sh", strconv.Itoa(mtu), other.Host.IPv4.String(), strconv.Itoa(int(tunnel)), address.String()}

@@ -18,6 +18,7 @@ const (
 	fromNetwork  route = "Published ports, from another host"
 	fromLoopback route = "Published ports, from loopback"
 	betweenPods  route = "Between pods on two hosts"
+	withLoss     route = "Between pods, with loss"
 )
 
 // figure is a row of the report.
@@ -35,6 +36,8 @@ type trial struct {
 	figures []figure
 	// stock is set to run with the stock send buffers.
 	stock bool
+	// loss is the percentage of packets that each host loses on the route withLoss.
+	loss int
 }
 
 func trials() []trial {
@@ -59,8 +62,9 @@ func trials() []trial {
 			thousands(r, "udp-send", "UDP send"), thousands(r, "udp-receive", "UDP receive"),
 			latency(r), thousands(r, "connect", "Connections"))
 	}
-	return append(all, stream(fromLoopback, "send", "TCP send"), stream(fromLoopback, "receive", "TCP receive"),
+	all = append(all, stream(fromLoopback, "send", "TCP send"), stream(fromLoopback, "receive", "TCP receive"),
 		stream(betweenPods, "send", "TCP"), thousands(betweenPods, "udp-send", "UDP"), latency(betweenPods), thousands(betweenPods, "connect", "Connections"))
+	return append(all, lossTrials()...)
 }
 
 // cell names the samples of one figure for one contender.
@@ -104,8 +108,8 @@ func (l *lab) measure(ctx context.Context) (results, error) {
 }
 
 // try also returns the CPU time of the sender, the receiver and the helper.
-func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Duration, error) {
-	client, target := l.published(c), l.remote()
+func (l *lab) try(ctx context.Context, t trial, c contender) (_ outcome, _ time.Duration, err error) {
+	client, target, length := l.published(c), l.remote(), l.length
 	switch t.route {
 	case fromNetwork:
 		client, target = target, client
@@ -113,6 +117,14 @@ func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Dura
 		client, target = netip.AddrPortFrom(l.near.Host.IPv4, localPort), netip.AddrPortFrom(loopback, c.port)
 	case betweenPods:
 		target = c.farPod
+	case withLoss:
+		if target = c.farPod; t.loss > 0 {
+			length *= lossLengths
+		}
+		defer func() { err = errors.Join(err, l.setLink(ctx, allSegments, 0)) }()
+		if err := l.setLink(ctx, 1, t.loss); err != nil {
+			return outcome{}, 0, err
+		}
 	}
 	buffers := largeBuffers
 	if t.stock {
@@ -124,7 +136,7 @@ func (l *lab) try(ctx context.Context, t trial, c contender) (outcome, time.Dura
 	}
 	time.Sleep(20 * time.Millisecond) // The last load's queues run dry.
 	before := processes.CPUTime()
-	o, err := l.ask(ctx, client, job{Load: t.load, Target: target, Length: l.length})
+	o, err := l.ask(ctx, client, job{Load: t.load, Target: target, Length: length})
 	if err == nil && o.Count == 0 {
 		err = errors.New("nothing arrived")
 	}

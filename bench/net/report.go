@@ -38,7 +38,7 @@ func (l *lab) report(all results) string {
 			b.WriteString(l.row(f, columns, all))
 		}
 	}
-	return b.String()
+	return b.String() + lossShares(all)
 }
 
 // row gives its ratios so that above 1 is better for kelp.

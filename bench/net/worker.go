@@ -26,6 +26,7 @@ const (
 	forJob    = 'j' // A job follows, and its outcome comes back.
 	forSink   = 's'
 	forSource = 'o'
+	forBBR    = 'b' // This is forSource, with BBR in place of Reno.
 	forEcho   = 'e'
 	forOnce   = '1' // One byte comes back, and the server closes.
 	forHold   = 'h' // One byte comes back, and the server keeps the connection.
@@ -112,7 +113,10 @@ func serve(fd int, purpose byte) {
 		for n, _ := read(fd, buffer); n > 0; n, _ = read(fd, buffer) {
 			received.Add(int64(n))
 		}
-	case forSource:
+	case forSource, forBBR:
+		if purpose == forBBR && unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_CONGESTION, "bbr") != nil {
+			return
+		}
 		for write(fd, buffer) == nil {
 		}
 	case forEcho:
@@ -140,7 +144,7 @@ func serveDatagrams(fd int) {
 
 func (j job) do() (o outcome) {
 	loads := map[string]func() (int64, error){
-		"send": j.send, "receive": j.receive, "exchange": j.exchange, "connect": j.connect,
+		"send": j.send, "receive": j.receiveFrom(forSource), "receive-bbr": j.receiveFrom(forBBR), "exchange": j.exchange, "connect": j.connect,
 		"udp-send": j.sendUDP, "udp-receive": j.receiveUDP, "hold": j.hold,
 	}
 	start := time.Now()
@@ -181,10 +185,12 @@ func (j job) send() (int64, error) {
 	})
 }
 
-func (j job) receive() (int64, error) {
-	return j.stream(forSource, func(fd int, buffer []byte) (int64, error) {
-		return j.repeat(func() (int, error) { return unlessStalled(read(fd, buffer)) })
-	})
+func (j job) receiveFrom(purpose byte) func() (int64, error) {
+	return func() (int64, error) {
+		return j.stream(purpose, func(fd int, buffer []byte) (int64, error) {
+			return j.repeat(func() (int, error) { return unlessStalled(read(fd, buffer)) })
+		})
+	}
 }
 
 // stream gives use a connection on which a stall cannot outlast the job, and
