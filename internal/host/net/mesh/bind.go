@@ -43,8 +43,11 @@ func OpenUDP(endpoint netip.AddrPort) (*os.File, error) {
 
 // bind is the host's side of WireGuard: a conn.Bind.
 type bind struct {
-	socket
+	*reader
 	local netip.AddrPort
+	// sending is the backlog that ends here.
+	sending *backlog
+	recent  recentIDs
 
 	mu sync.RWMutex
 	// paths are those on which WireGuard has spoken to a peer. To any other address the
@@ -52,9 +55,12 @@ type bind struct {
 	paths map[netip.AddrPort]*path
 }
 
-func newBind(fd int) (*bind, error) {
-	s, err := newSocket(fd)
-	return &bind{socket: s, local: sock.Local(fd), paths: map[netip.AddrPort]*path{}}, err
+func newBind(s socket, c *cores, l *lookout) (*bind, error) {
+	r, err := newReader(s, &c.in, l)
+	if err != nil {
+		return nil, err
+	}
+	return &bind{reader: r, local: sock.Local(int(s)), sending: &c.out, paths: map[netip.AddrPort]*path{}}, nil
 }
 
 // path returns nil for an address that has none.
@@ -81,7 +87,9 @@ func (w *bind) keepPaths(keep map[netip.AddrPort]bool) {
 }
 
 func (w *bind) Open(uint16) ([]conn.ReceiveFunc, uint16, error) {
-	return []conn.ReceiveFunc{(&receiver{bind: w}).receive}, w.local.Port(), w.file.SetReadDeadline(time.Time{})
+	r := &receiver{bind: w}
+	w.take = r.next
+	return []conn.ReceiveFunc{r.receive}, w.local.Port(), w.file.SetReadDeadline(time.Time{})
 }
 
 // Close only ends the receiver, since WireGuard also calls it before Open.

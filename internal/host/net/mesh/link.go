@@ -41,46 +41,102 @@ func OpenLink(index int) (*os.File, error) {
 	return os.NewFile(uintptr(fd), "link"), nil
 }
 
-// link is the node's side of WireGuard: a tun.Device.
-type link struct {
-	socket
-	// header is that of the last packet read.
-	header frameHeader
-	own    []netip.Prefix
+// ways says what the paths to other nodes ask of the packets, by a pod's or a node's address.
+type ways interface {
 	// segmentFrom is the largest TCP packet for the way back to a source.
-	segmentFrom func(netip.Addr) int
+	segmentFrom(netip.Addr) int
+	// cuts reports whether a burst is to be sent as its segments.
+	cuts(to netip.Addr, segments int) bool
 }
 
-func newLink(fd int, spec transit.Spec, segmentFrom func(netip.Addr) int) (*link, error) {
-	s, err := newSocket(fd)
-	return &link{socket: s, own: rangesOf(spec, spec.Index), segmentFrom: segmentFrom}, err
+// link is the node's side of WireGuard: a tun.Device.
+type link struct {
+	*reader
+	ways ways
+	own  []netip.Prefix
+	// receiving is the backlog that ends here.
+	receiving *backlog
+
+	// These are the batch that is being filled.
+	bufs   [][]byte
+	sizes  []int
+	offset int
+	// burst is being cut, and cut of its segments have been taken.
+	burst         []byte
+	cut, segments int
+}
+
+func newLink(s socket, c *cores, lookout *lookout, spec transit.Spec, ways ways) (*link, error) {
+	r, err := newReader(s, &c.out, lookout)
+	if err != nil {
+		return nil, err
+	}
+	l := &link{reader: r, ways: ways, own: rangesOf(spec, spec.Index), receiving: &c.in}
+	r.take = l.next
+	return l, nil
 }
 
 func (l *link) Read(bufs [][]byte, sizes []int, offset int) (int, error) {
-	return l.gather(len(bufs), func(i int) (got, dry bool) {
-		var h unix.Msghdr
-		b := bufs[i][offset:][:transit.MeshMTU]
-		n, errno := l.call(unix.SYS_RECVMSG, &h, iovec(l.header[:]), iovec(b))
-		if errno != 0 {
-			// These two mean that the node has turned another offload on, or the link off.
-			return false, errno != unix.EINVAL && errno != unix.ENETDOWN
+	l.bufs, l.sizes, l.offset = bufs, sizes, offset
+	return l.gather(len(bufs))
+}
+
+// next is the reader's take.
+func (l *link) next(i int) (size int, dry bool) {
+	b := l.bufs[i][l.offset:][:transit.MeshMTU]
+	if l.cut == l.segments {
+		if size, dry = l.read(b); size == 0 {
+			return 0, dry
 		}
-		sizes[i] = n - len(l.header)
-		return h.Flags&unix.MSG_TRUNC == 0 && sizes[i] > 0 && packet.Pack(b[:sizes[i]], l.header.offload()), false
-	})
+		segments := packet.Segments(b[:size])
+		if segments == 1 || !l.ways.cuts(packet.Destination(b), segments) {
+			l.sizes[i] = size
+			return size, false
+		}
+		l.burst, l.cut, l.segments = append(l.burst[:0], b[:size]...), 0, segments
+		l.limit = len(l.bufs) // The segments go together.
+	}
+	l.sizes[i] = len(packet.AppendSegment(b[:0], l.burst, l.cut))
+	l.cut++
+	return l.sizes[i], false
+}
+
+func (l *link) read(b []byte) (size int, dry bool) {
+	var header frameHeader
+	n, h, errno := l.call(unix.SYS_RECVMSG, unix.Msghdr{}, iovec(header[:]), iovec(b))
+	if errno != 0 {
+		// These two mean that the node has turned another offload on, or the link off.
+		return 0, errno != unix.EINVAL && errno != unix.ENETDOWN
+	}
+	if size = n - len(header); h.Flags&unix.MSG_TRUNC != 0 || size <= 0 || !packet.Pack(b[:size], header.offload()) {
+		return 0, false
+	}
+	return size, false
 }
 
 func (l *link) Write(bufs [][]byte, offset int) (int, error) {
+	total := 0
 	for _, b := range bufs {
-		b = b[offset:]
+		total += weight(len(b) - offset)
+	}
+	defer l.receiving.done(total)
+	for i := 0; i < len(bufs); {
+		b := bufs[i][offset:]
+		// Segments that were sent singly cross the node as one burst again.
+		for i++; i < len(bufs); i++ {
+			var joined bool
+			if b, joined = packet.Join(b, bufs[i][offset:], transit.MeshMTU); !joined {
+				break
+			}
+		}
 		// WireGuard checks only sources. No peer may use this host as a way out.
 		dst := packet.Destination(b)
 		if !slices.ContainsFunc(l.own, func(p netip.Prefix) bool { return p.Contains(dst) }) {
 			continue
 		}
-		header := headerFor(packet.Unpack(b, l.segmentFrom), dst.Is6())
+		header := headerFor(packet.Unpack(b, l.ways.segmentFrom), dst.Is6())
 		// What the node does not take is lost, as on any link.
-		_ = l.send(&unix.Msghdr{}, iovec(header[:]), iovec(b))
+		_ = l.send(unix.Msghdr{}, iovec(header[:]), iovec(b))
 	}
 	return len(bufs), nil
 }

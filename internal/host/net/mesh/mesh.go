@@ -5,8 +5,8 @@
 // A TCP burst of up to 64 KB is encrypted as one message, which costs a
 // fraction of what its segments would. A message that is larger than the path
 // allows travels in pieces. So no sender in the cluster has to learn of a
-// path's MTU, and only TCP's segments are held to it, so that a connection which
-// meets loss can fall back to single datagrams.
+// path's MTU, and only TCP's segments are held to it, so that a path which
+// loses datagrams can carry each segment in one.
 package mesh
 
 import (
@@ -34,9 +34,6 @@ import (
 
 // Entry is the argument that makes the kelp program run Main.
 const Entry = "internal-mesh"
-
-// batchSize is how many packets move at a time. WireGuard holds 64 KiB for each.
-const batchSize = 8
 
 // Settings are what the keeper tells the process.
 type Settings struct {
@@ -75,20 +72,17 @@ func Main(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("only kelp up can start the mesh: %w", err)
 	}
-	// A packet passes three goroutines each way. On one processor that wakes no
-	// other thread, and each batch is done before the next is read, so that
-	// WireGuard's long queues stay empty.
-	runtime.GOMAXPROCS(1)
+	cores, lookout := newCores(runtime.GOMAXPROCS(1), runtime.GOMAXPROCS, loadMeter()), new(lookout)
 	members, err := s.Mesh.Peers.Load()
 	if err != nil {
 		slog.Warn("the mesh starts with no other nodes, until the cluster names them", "error", err)
 	}
-	w, err := newBind(3)
+	w, err := newBind(3, cores, lookout)
 	if err != nil {
 		return err
 	}
 	peers := newPeers(s, w)
-	l, err := newLink(4, s.Spec, peers.segmentFrom)
+	l, err := newLink(4, cores, lookout, s.Spec, peers)
 	if err != nil {
 		return err
 	}

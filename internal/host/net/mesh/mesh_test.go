@@ -58,7 +58,7 @@ func TestPiecesJoinInAnyOrder(t *testing.T) {
 		}
 		random.Shuffle(len(pieces), func(i, j int) { pieces[i], pieces[j] = pieces[j], pieces[i] })
 		for _, piece := range pieces {
-			if n := a.add(piece, whole[:]); n > 0 {
+			if n, _ := a.add(piece, whole[:]); n > 0 {
 				got = append(got, bytes.Clone(whole[:n]))
 			}
 		}
@@ -69,16 +69,57 @@ func TestPiecesJoinInAnyOrder(t *testing.T) {
 	}
 }
 
+func TestLossIsReportedOnce(t *testing.T) {
+	first, second := cut(bytes.Repeat([]byte("message1"), 30), 80), cut(bytes.Repeat([]byte("message2"), 30), 80)
+	all := slices.Concat(first, second)
+	for missing, want := range map[int]int{-1: 0, 0: 2, 1: 2, 2: 1, 3: 1, 4: 1} {
+		var a assembly
+		var whole messageBuffer
+		reports := 0
+		for i, piece := range all {
+			if i == missing {
+				continue
+			}
+			if _, lost := a.add(piece, whole[:]); lost {
+				reports++
+			}
+		}
+		if reports != want {
+			t.Errorf("without piece %d there are %d reports, want %d", missing, reports, want)
+		}
+	}
+}
+
+func TestOnlyTheReceiverCanReportLoss(t *testing.T) {
+	r := &receiver{bind: &bind{}, way: &path{}}
+	sent, other := bytes.Repeat([]byte("message1"), 30), bytes.Repeat([]byte("message2"), 30)
+	r.recent.add(sent)
+	cutsAfter := func(message []byte) bool {
+		report := lossReport(cut(message, 80)[0])
+		r.open(report[:], nil)
+		return r.way.cuts(cutSegments)
+	}
+	if cutsAfter(other) || cutsAfter(make([]byte, 240)) {
+		t.Error("a report of a message that was never sent is believed")
+	}
+	if !cutsAfter(sent) {
+		t.Error("a true report is ignored")
+	}
+	if cutsAfter(sent) {
+		t.Error("bursts are still cut after their count, or a report counts twice")
+	}
+}
+
 func FuzzDatagrams(f *testing.F) {
 	pieces := cut(bytes.Repeat([]byte("message "), 8), 40)
 	f.Add(pieces[0], pieces[1])
 	f.Add([]byte{kindEcho, 0, 0xff, 0xff, 1, 0, 0, 0, 0, 0, 0, 0}, []byte{kindProbe, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0})
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		way := &path{route: route{mtu: 1500}, nonce: 1}
-		r := &receiver{bind: &bind{socket: socket{fd: ^uintptr(0)}}, sender: &endpoint{to: at("192.0.2.1:1")}, way: way}
+		r := &receiver{bind: &bind{reader: &reader{socket: -1}}, sender: &endpoint{to: at("192.0.2.1:1")}, way: way}
 		var message messageBuffer
 		for _, datagram := range [][]byte{first, second} {
-			if n := r.take(bytes.Clone(datagram), message[:]); n > len(first)+len(second) {
+			if n := r.open(bytes.Clone(datagram), message[:]); n > len(first)+len(second) {
 				t.Errorf("%d bytes came of %d", n, len(first)+len(second))
 			}
 		}
@@ -94,7 +135,9 @@ func TestLinkTakesOnlyWhatIsForTheNode(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer unix.Close(fds[1])
-	l, err := newLink(fds[0], settings("192.0.2.1:1").Spec, nil)
+	defer unix.Close(fds[0])
+	s := settings("192.0.2.1:1")
+	l, err := newLink(socket(fds[0]), newCores(1, nil, nil), new(lookout), s.Spec, newPeers(s, nil))
 	if err != nil {
 		t.Fatal(err)
 	}

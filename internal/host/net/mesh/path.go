@@ -35,6 +35,8 @@ type path struct {
 	// used is set by any data, busy by a message that leastMTU would not hold, and
 	// single once the host has refused to send a run of datagrams at once.
 	used, busy, single atomic.Bool
+	// toCut is how many more segments are sent singly, because the path loses datagrams.
+	toCut atomic.Int32
 	// assembly belongs to the receiver.
 	assembly assembly
 

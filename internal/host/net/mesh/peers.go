@@ -41,19 +41,14 @@ type peers struct {
 	device   *device.Device
 	changed  chan struct{}
 	complain func(string, ...any)
-	// ways is each peer's ranges and endpoint, for the packets' goroutines.
-	ways atomic.Pointer[[]way]
+	// endpoints are those of the peers' ranges, for the packets' goroutines.
+	endpoints atomic.Pointer[map[netip.Prefix]netip.AddrPort]
 
 	mu sync.Mutex
 	// members are as the node names them, and saved as the file does.
 	members, saved []member.Member
 	byKey          map[member.Key]*peer
 	own            netip.AddrPort
-}
-
-type way struct {
-	ranges []netip.Prefix
-	to     netip.AddrPort
 }
 
 type peer struct {
@@ -73,7 +68,7 @@ type peer struct {
 
 func newPeers(s Settings, w *bind) *peers {
 	ps := &peers{Settings: s, bind: w, complain: complainer(), changed: make(chan struct{}, 1), byKey: map[member.Key]*peer{}, own: s.Mesh.Endpoint}
-	ps.ways.Store(new([]way))
+	ps.endpoints.Store(new(map[netip.Prefix]netip.AddrPort))
 	return ps
 }
 
@@ -154,7 +149,7 @@ func (ps *peers) look(now time.Time) (pause time.Duration, err error) {
 		return 0, err
 	}
 	pause = tendEvery
-	var ways []way
+	endpoints := map[netip.Prefix]netip.AddrPort{}
 	inUse := map[netip.AddrPort]bool{}
 	for key, p := range ps.byKey {
 		var source netip.Addr
@@ -175,10 +170,12 @@ func (ps *peers) look(now time.Time) (pause time.Duration, err error) {
 			pause = min(pause, max(p.due.Sub(now), firstPause))
 		}
 		inUse[p.at], inUse[p.Endpoint] = true, true
-		ways = append(ways, way{rangesOf(ps.Spec, p.Index), p.at})
+		for _, r := range rangesOf(ps.Spec, p.Index) {
+			endpoints[r] = p.at
+		}
 	}
 	ps.bind.keepPaths(inUse)
-	ps.ways.Store(&ways)
+	ps.endpoints.Store(&endpoints)
 	ps.follow()
 	ps.save()
 	return pause, nil
@@ -261,15 +258,27 @@ func (ps *peers) save() {
 	ps.saved = members
 }
 
+// pathTo finds the path to a pod or a node, if there is one.
+func (ps *peers) pathTo(a netip.Addr) *path {
+	family, endpoints := ps.Spec.Addresses.IPv4, *ps.endpoints.Load()
+	if a.Is6() {
+		family = ps.Spec.Addresses.IPv6
+	}
+	pods, _ := a.Prefix(family.SliceBits())
+	return ps.bind.path(cmp.Or(endpoints[pods], endpoints[netip.PrefixFrom(a, a.BitLen())]))
+}
+
+func (ps *peers) cuts(to netip.Addr, segments int) bool {
+	p := ps.pathTo(to)
+	return p != nil && p.cuts(segments)
+}
+
 // segmentFrom is the largest TCP packet that takes one datagram on its way to a.
 func (ps *peers) segmentFrom(a netip.Addr) int {
-	p := &path{to: netip.AddrPortFrom(netip.IPv6Unspecified(), 0)}
-	p.mtu.Store(safeMTU)
-	for _, w := range *ps.ways.Load() {
-		if slices.ContainsFunc(w.ranges, func(r netip.Prefix) bool { return r.Contains(a) }) {
-			p = cmp.Or(ps.bind.path(w.to), p)
-			break
-		}
+	p := ps.pathTo(a)
+	if p == nil {
+		p = &path{to: netip.AddrPortFrom(netip.IPv6Unspecified(), 0)}
+		p.mtu.Store(safeMTU)
 	}
 	return min(transit.MeshSegment, (p.room()-device.MessageTransportSize)&^(device.PaddingMultiple-1))
 }

@@ -19,9 +19,11 @@ const (
 )
 
 func (w *bind) Send(messages [][]byte, ep conn.Endpoint) error {
+	defer w.sending.done(weightOf(messages))
 	e := *ep.(*endpoint)
 	p := w.path(e.to)
-	for _, m := range messages {
+	for len(messages) > 0 {
+		m := messages[0]
 		// A cookie is the one message that WireGuard sends to a stranger.
 		if p == nil && m[0] != device.MessageCookieReplyType {
 			p = w.addPath(e.to)
@@ -29,34 +31,62 @@ func (w *bind) Send(messages [][]byte, ep conn.Endpoint) error {
 		if m[0] == device.MessageTransportType && !p.used.Swap(true) {
 			w.probe(p, e)
 		}
-		errno := w.sendMessage(m, e, p)
+		sent, errno := w.sendFirst(messages, e, p)
 		if errno != 0 && p != nil && (errno == unix.EMSGSIZE || errno == unix.EINVAL) {
 			p.reroute() // ICMP may have lowered the MTU.
-			errno = w.sendMessage(m, e, p)
+			sent, errno = w.sendFirst(messages, e, p)
 		}
 		if errno != 0 && e.from.IsValid() {
 			e.from = netip.Addr{}
-			errno = w.sendMessage(m, e, p)
+			sent, errno = w.sendFirst(messages, e, p)
 		}
 		if (errno == unix.EIO || errno == unix.EINVAL) && p != nil && !p.single.Swap(true) {
-			errno = w.sendMessage(m, e, p)
+			sent, errno = w.sendFirst(messages, e, p)
 		}
 		if errno != 0 {
 			return errno
 		}
+		messages = messages[sent:]
 	}
 	return nil
 }
 
-func (w *bind) sendMessage(m []byte, e endpoint, p *path) unix.Errno {
-	if p != nil && len(m) > p.payload(leastMTU) {
-		p.busy.Store(true)
+// weightOf is that of the packets in messages.
+func weightOf(messages [][]byte) (total int) {
+	for _, m := range messages {
+		if m[0] == device.MessageTransportType && len(m) > device.MessageKeepaliveSize {
+			total += weight(len(m) - device.MessageTransportSize)
+		}
 	}
-	if p == nil || len(m) <= p.room() {
-		var env envelope
-		return w.send(w.address(&env, e, 0), iovec(m))
+	return total
+}
+
+// sendFirst sends the first message, and those that make a run with it. It returns how many that is.
+func (w *bind) sendFirst(messages [][]byte, e endpoint, p *path) (int, unix.Errno) {
+	size, run := len(messages[0]), 1
+	if p != nil {
+		if size > p.payload(leastMTU) {
+			p.busy.Store(true)
+		}
+		if size > p.room() {
+			return 1, w.sendPieces(messages[0], e, p)
+		}
+		// The last of a run may be shorter.
+		for limit := min(len(messages), batchSize, maxRunBytes/size); run < limit && !p.single.Load() && len(messages[run-1]) == size && len(messages[run]) <= size; {
+			run++
+		}
 	}
-	return w.sendPieces(m, e, p)
+	var (
+		env   envelope
+		parts [batchSize]unix.Iovec
+	)
+	for i, m := range messages[:run] {
+		parts[i] = iovec(m)
+	}
+	if run == 1 {
+		size = 0
+	}
+	return run, w.send(w.address(&env, e, size), parts[:run]...)
 }
 
 func (w *bind) sendPieces(m []byte, e endpoint, p *path) unix.Errno {
@@ -65,6 +95,7 @@ func (w *bind) sendPieces(m []byte, e endpoint, p *path) unix.Errno {
 	if run <= 1 || p.single.Load() {
 		run, segment = 1, 0
 	}
+	w.recent.add(m)
 	s := scratches.Get().(*scratch)
 	defer scratches.Put(s)
 	h := w.address(&s.envelope, e, segment)
@@ -104,18 +135,18 @@ func (w *bind) offer(datagram []byte, e endpoint) {
 
 // envelope is what sendmsg and recvmsg take besides the data.
 type envelope struct {
-	header  unix.Msghdr
+	_       [0]uint64 // Ancillary data must be aligned.
 	control [96]byte
 	name    sock.Addr
 }
 
 // address fills an envelope for datagrams of segment bytes, or with 0 for one.
-func (w *bind) address(env *envelope, e endpoint, segment int) *unix.Msghdr {
+func (w *bind) address(env *envelope, e endpoint, segment int) unix.Msghdr {
 	to, from := e.to.Addr(), e.from
 	if w.local.Addr().Is6() {
 		to, from = netip.AddrFrom16(to.As16()), netip.AddrFrom16(from.As16())
 	}
-	env.header = unix.Msghdr{Name: &env.name[0], Namelen: env.name.Set(netip.AddrPortFrom(to, e.to.Port())), Control: &env.control[0]}
+	header := unix.Msghdr{Name: &env.name[0], Namelen: env.name.Set(netip.AddrPortFrom(to, e.to.Port())), Control: &env.control[0]}
 	control := env.control[:0]
 	if e.from.IsValid() {
 		control = sock.AppendSource(control, from)
@@ -123,6 +154,6 @@ func (w *bind) address(env *envelope, e endpoint, segment int) *unix.Msghdr {
 	if segment != 0 {
 		control = sock.AppendSegment(control, segment)
 	}
-	env.header.SetControllen(len(control))
-	return &env.header
+	header.SetControllen(len(control))
+	return header
 }
