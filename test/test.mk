@@ -86,8 +86,10 @@ $(TOOLS)/golangci-lint: FORCE
 $(TOOLS)/gotestsum: FORCE
 	@$(call go_tool,test/tools/checkers,gotest.tools/gotestsum)
 
-# After a change of go.mod, this gives Helm the same versions, unless it needs later ones.
+# After a change of go.mod, this gives these tools the same versions, unless they need later ones.
 sync-tools:
-	shared=$$({ go mod edit -print; go mod edit -C test/tools/helm -print; } | awk '$$2 ~ /^v/ { print $$1 }' | sort | uniq -d) && \
-		go mod edit -C test/tools/helm $$(go list -m -f '-require={{.Path}}@{{(or .Replace .).Version}}' $$shared)
-	go mod tidy -C test/tools/helm
+	for tool in test/tools/helm test/tools/kube-state-metrics; do \
+		shared=$$({ go mod edit -print; go mod edit -C $$tool -print; } | awk '$$2 ~ /^v/ { print $$1 }' | sort | uniq -d) && \
+		go mod edit -C $$tool $$(go list -m -f '-require={{.Path}}@{{(or .Replace .).Version}}' $$shared) && \
+		go mod tidy -C $$tool || exit; \
+	done
