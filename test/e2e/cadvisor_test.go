@@ -44,11 +44,12 @@ func (c scrape) within(name string, labels map[string]string, least, most float6
 	return nil
 }
 
-// measuredPod holds 30 MiB, has written 3 MiB and has been sent 100 kB, and has a container that passes its limit.
+// measuredPod holds 30 MiB, has written 3 MiB and takes data on a port, and has a container that passes its limit.
+// In gVisor, the end of that container interrupts nc's accept.
 func measuredPod(isolation string) string {
 	return fmt.Sprintf(`{%s restartPolicy: Never, terminationGracePeriodSeconds: 0, containers: [
 	{name: main, image: registry.test/toolbox:1, resources: {limits: {cpu: 500m, memory: 200Mi}},
-		command: [sh, -c, 'head -c 3145728 /dev/urandom >/file; sleep 86400 | nc -l -p 7000 >/dev/null & %s']},
+		command: [sh, -c, 'head -c 3145728 /dev/urandom >/file; while :; do nc -ll -p 7000 -e dd of=/dev/null; done & %s']},
 	{name: hog, image: registry.test/toolbox:1, resources: {limits: {memory: 20Mi}}, command: [sh, -c, '%s']}]}`, isolation, hold(30), hold(100))
 }
 
@@ -70,23 +71,22 @@ func (s terminal) checkContainerMetrics(pods map[string]string) {
 	}
 	waitFor(s.t, func() (errs error) {
 		c := s.scrapeCAdvisor()
-		for name, isolation := range pods {
+		for name := range pods {
 			main := map[string]string{"namespace": namespace, "pod": name, "container": "main", "image": "registry.test/toolbox:1"}
 			hog := map[string]string{"namespace": namespace, "pod": name, "container": "hog"}
 			link := map[string]string{"namespace": namespace, "pod": name, "container": "", "interface": "eth0"}
 			errs = errors.Join(errs,
 				c.within("container_cpu_usage_seconds_total", main, 0.001, 30),
 				c.within("container_memory_working_set_bytes", main, 30*mebibyte, 100*mebibyte),
+				c.within("container_memory_rss", main, 30*mebibyte, 100*mebibyte),
+				c.within("container_memory_cache", main, 1, 20*mebibyte),
 				c.within("container_fs_usage_bytes", main, 3*mebibyte, 2048*mebibyte),
 				c.within("container_spec_memory_limit_bytes", main, 200*mebibyte, 200*mebibyte),
 				c.within("container_spec_cpu_quota", main, 50000, 50000),
 				c.within("container_oom_events_total", main, 0, 0),
 				c.within("container_oom_events_total", hog, 1, 1),
-				c.within("container_network_receive_bytes_total", link, 100000, 200000),
+				c.within("container_network_receive_bytes_total", link, 100000, 500000),
 				c.within("container_network_transmit_bytes_total", link, 1, 50000))
-			if isolation == "" {
-				errs = errors.Join(errs, c.within("container_memory_rss", main, 30*mebibyte, 100*mebibyte), c.within("container_memory_cache", main, 1, 10*mebibyte))
-			}
 		}
 		return errors.Join(errs, c.within("container_scrape_error", nil, 0, 0))
 	})

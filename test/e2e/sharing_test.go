@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"runtime"
 	"strconv"
 	"strings"
 	"testing"
@@ -74,6 +75,7 @@ func TestPodsLeaveRoomForTheNode(t *testing.T) {
 			ownPIDMax := s.run("kelp status -o json | jq .kernel.ownPIDMax") == "true"
 
 			s.step("pods and builds have a lower priority", func(s terminal) { s.checkPriority() })
+			s.step("busy sessions share the weight of one", func(s terminal) { s.checkSessions() })
 			s.step("a fork loop", func(s terminal) {
 				// This one has no PID namespace, and so is held back as any pod is on an old kernel.
 				s.forks("hostPID: true,", userProcesses/2, userProcesses*3/4)
@@ -131,4 +133,27 @@ func (s terminal) checkPriority() {
 	s.write("app/Dockerfile", fmt.Sprintf("FROM registry.test/toolbox:1\nRUN test $(%s) = %s && grep 'processes *%d *%[3]d' /proc/self/limits\n",
 		fmt.Sprintf(niceOf, "/proc/self/stat"), lower, userProcesses/4*3))
 	s.run("kelp build --tag localhost/app:1 app")
+}
+
+// checkSessions has more busy sessions than the node has cores, for a few seconds.
+func (s terminal) checkSessions() {
+	s.t.Helper()
+	if s.run("kelp status -o json | jq .kernel.autogroup") != "true" {
+		s.t.Log("this kernel does not weigh sessions")
+		return
+	}
+	s.startPodSpec("busy", `terminationGracePeriodSeconds: 0
+containers: [{name: c, image: registry.test/toolbox:1, securityContext: {runAsUser: 1000}}]`)
+	// Each loop raises its own session once, and reports when it has been lowered again.
+	const loop = `lowered() { read name word nice </proc/self/autogroup; [ $nice -gt 0 ]; }
+		until lowered; do :; done
+		until echo 0 >/proc/self/autogroup; do :; done 2>/dev/null
+		until lowered; do :; done
+		echo lowered; until [ -e /tmp/stop ]; do :; done`
+	loops := runtime.NumCPU() + 1
+	job := s.start(`kubectl exec busy -- sh -c 'for i in $(seq $0); do setsid sh -c "$1" & done; wait' "$1" "$2"`, strconv.Itoa(loops), loop)
+	job.await(strings.Repeat("lowered\n", loops))
+	s.prints("kubectl exec busy -- sh -c 'touch /tmp/stop; cat /proc/1/autogroup'", " nice 0")
+	s.prints(fmt.Sprintf("cat /proc/%d/autogroup", s.component("control-plane").PID), " nice 0")
+	s.run("kubectl delete pod busy")
 }

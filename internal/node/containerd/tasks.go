@@ -35,6 +35,8 @@ import (
 	"kelp/internal/node/runtime/gvisor"
 	"kelp/internal/node/runtime/limits"
 	"kelp/internal/node/runtime/monitor"
+	"kelp/internal/node/runtime/priority"
+	"kelp/internal/sys/cgroup"
 	"kelp/internal/sys/health"
 	"kelp/internal/sys/ready"
 )
@@ -61,6 +63,9 @@ func monitorTasks(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) {
 			}
 		}})
 		go m.Run(ctx)
+		if n.Kernel.Autogroup && !n.Controls(cgroup.CPU) {
+			go priority.WeighSessions(ctx, m.PIDs)
+		}
 		supervisor.AddCheck("the monitor of containers", func(ctx context.Context) health.Report {
 			report := m.Check(ctx)
 			report.Add(warning)

@@ -181,7 +181,6 @@ func (r *Reader) readSamples(ctx context.Context, containerd *grpc.ClientConn) (
 		return nil, err
 	}
 	for _, m := range details.Metrics {
-		// gVisor's shim answers in the format of cgroup v1, and has nothing to add.
 		if detail := new(stats.Metrics); m.Data.UnmarshalTo(detail) == nil {
 			addDetail(samples[m.ID], detail)
 		}
