@@ -54,10 +54,10 @@ func TestCgroups(t *testing.T) {
 		s.run("kelp status", "podPidsLimit holds for each pod", "before Linux 6.12")
 	})
 	step(s, k, "containers' metrics", func(_ login, k kube) {
-		k.eventually(`kubectl get --raw /api/v1/nodes/kelp/proxy/metrics/cadvisor >scrape
+		k.eventually(`scrape=$(kubectl get --raw /api/v1/nodes/kelp/proxy/metrics/cadvisor)
 			for container in main ''; do
 				for metric in cpu_usage_seconds_total cpu_cfs_throttled_periods_total memory_rss memory_working_set_bytes spec_memory_limit_bytes; do
-					grep -E "^container_$metric\{container=\"$container\",.*id=\"/kubepods/pod.*pod=\"limited\"\} (0\.|[1-9])" scrape
+					grep -E "^container_$metric\{container=\"$container\",.*id=\"/kubepods/pod.*pod=\"limited\"\} (0\.|[1-9])" <<<"$scrape"
 				done
 			done`)
 	})
