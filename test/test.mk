@@ -1,7 +1,7 @@
 # Tests and lint. The Makefile includes this file.
 
 TEST_PACKAGES := iproute2 nftables uidmap skopeo zstd jq util-linux procps passt slirp4netns
-TEST_PACKAGES += e2fsprogs podman crun rootlesskit bindfs fuse3 musl-tools curl postgresql-client
+TEST_PACKAGES += e2fsprogs podman crun rootlesskit bindfs fuse3 musl-tools curl postgresql-client squashfs-tools
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kelp
 TOOLS := $(CACHE)/bin
 export PATH := $(PATH):/usr/sbin:/sbin

@@ -69,7 +69,11 @@ func (a *app) delete() *cobra.Command {
 			}
 			existed, was := c.Exists(), title(c)
 			if existed && !yes {
-				if err := a.confirm(ctx, "Delete "+subject(c)+" with all its objects, images and volumes?"); err != nil {
+				question := "Delete " + subject(c) + " with all its objects, images and volumes"
+				for _, worker := range cluster.WorkersToDelete(c) {
+					question += ", and its worker " + worker.Name
+				}
+				if err := a.confirm(ctx, question+"?"); err != nil {
 					return err
 				}
 			}
@@ -86,7 +90,7 @@ func (a *app) delete() *cobra.Command {
 		}),
 	}
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask for confirmation")
-	cmd.Flags().StringVar(&node, "node", "", "remove only the worker with this `name`, which --nodes must have added")
+	cmd.Flags().StringVar(&node, "node", "", "remove only the worker with this `name`, which must be in the same state folder")
 	return cmd
 }
 

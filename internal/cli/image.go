@@ -15,7 +15,9 @@ import (
 
 	"kelp/internal/contract/imagereport"
 	"kelp/internal/host/cluster"
+	"kelp/internal/host/rootimage"
 	"kelp/internal/host/state"
+	"kelp/internal/sys/untrusted"
 )
 
 func (a *app) image() *cobra.Command {
@@ -29,10 +31,14 @@ func (a *app) imageLoad() *cobra.Command {
 	var tag string
 	cmd := &cobra.Command{
 		Use:   "load FILE...|-",
-		Short: "Load image archives into every node",
+		Short: "Load image archives, SIFs or root folders into every node",
 		Long: `Load docker-archive or OCI archives, plain or compressed with gzip, zstd, xz or
 bzip2, and print the names of their images. FILE may also be a folder with an OCI
 layout, and - is standard input.
+
+FILE may also be an Apptainer SIF, a folder with a root file system, or a tar of
+one. Its image is called localhost/FILE:latest, less the file's extension, and has
+the environment and the runscript that Apptainer would use.
 
 Every node of the cluster gets the images, and so does one that joins later or
 comes back. If a node or a file fails, the others are still loaded, and the exit
@@ -41,7 +47,7 @@ code is 1. On a worker's host, only that worker gets the images.
 A pod that names a loaded image gets that image, whatever its pull policy, until
 kelp image rm removes it. kelp refuses a load that would fill the disk enough to
 evict pods.`,
-		Example: "  kelp image load app.tar\n  podman save app:1 | kelp image load -\n  kelp image load --tag app:2 ./oci-layout",
+		Example: "  kelp image load app.tar\n  podman save app:1 | kelp image load -\n  kelp image load --tag app:2 ./oci-layout\n  kelp image load solver.sif",
 		Args:    cobra.MinimumNArgs(1),
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, files []string) error {
 			if tag != "" && len(files) > 1 {
@@ -64,7 +70,7 @@ evict pods.`,
 	return cmd
 }
 
-// openArchive opens a file, or packs a folder that holds an OCI layout.
+// openArchive opens a file, or packs a folder that holds an OCI layout or a root file system.
 func (a *app) openArchive(path string) (io.ReadCloser, error) {
 	if f := a.forRoot.Open(path); f != nil {
 		return f, nil
@@ -72,21 +78,59 @@ func (a *app) openArchive(path string) (io.ReadCloser, error) {
 	if info, err := os.Stat(path); err != nil || !info.IsDir() {
 		return os.Open(path)
 	}
-	if _, err := os.Stat(filepath.Join(path, "oci-layout")); err != nil {
-		return nil, fmt.Errorf("%s is a folder, and holds no OCI layout: %w", path, err)
-	}
 	r, w := io.Pipe()
-	go func() {
-		archive := tar.NewWriter(w)
-		w.CloseWithError(cmp.Or(archive.AddFS(os.DirFS(path)), archive.Close()))
-	}()
+	switch _, err := os.Stat(filepath.Join(path, "oci-layout")); {
+	case err == nil:
+		go func() {
+			archive := tar.NewWriter(w)
+			w.CloseWithError(cmp.Or(archive.AddFS(os.DirFS(path)), archive.Close()))
+		}()
+	case rootimage.IsRoot(path):
+		go func() { w.CloseWithError(rootimage.Pack(w, path)) }()
+	default:
+		return nil, fmt.Errorf("%s is a folder, and holds no OCI layout, nor a root file system with a bin, etc or usr: %w", path, err)
+	}
 	return r, nil
 }
+
+// asImageArchive converts r if it has a root file system, and then also names the image.
+func (a *app) asImageArchive(ctx context.Context, c state.Cluster, r io.Reader, file, tag string) (_ io.Reader, name string, _ error) {
+	var root *rootimage.Root
+	r, err := await(ctx, func() (whole io.Reader, _ error) {
+		root, whole = rootimage.Detect(r)
+		return whole, nil
+	})
+	if err != nil || root == nil {
+		return r, tag, err
+	}
+	if path, _ := filepath.Abs(file); tag == "" && file != standardInput {
+		tag = rootimage.Name(path)
+	}
+	if tag == "" {
+		return nil, "", errors.New("it is a root file system, which has no name; give it one with --tag NAME:TAG")
+	}
+	done := a.progress.Step("Making an image of " + file)
+	var notes []string
+	r, err = await(ctx, func() (archive io.Reader, err error) {
+		archive, notes, err = root.Convert(ctx, string(c.Node()))
+		return archive, err
+	})
+	if err != nil {
+		return nil, "", err
+	}
+	done()
+	for _, note := range notes {
+		a.progress.Note(untrusted.Text(note))
+	}
+	return r, tag, nil
+}
+
+const standardInput = "standard input"
 
 func (a *app) loadImage(ctx context.Context, c state.Cluster, nodes []string, file, tag string) error {
 	archive := a.In
 	if file == "-" {
-		file = "standard input"
+		file = standardInput
 		if a.typed() {
 			return usagef("standard input is a terminal; pipe an archive in, or name a file")
 		}
@@ -98,7 +142,16 @@ func (a *app) loadImage(ctx context.Context, c state.Cluster, nodes []string, fi
 		defer f.Close()
 		archive = f
 	}
-	step, metered := "Loading "+file, newMeter(archive)
+	size := sizeOf(archive)
+	archive, tag, err := a.asImageArchive(ctx, c, archive, file, tag)
+	if err != nil {
+		return fmt.Errorf("load %s: %w", file, err)
+	}
+	if converted, ok := archive.(io.Closer); ok {
+		defer converted.Close()
+		size = 0
+	}
+	step, metered := "Loading "+file, &meter{Reader: archive, size: size}
 	done := a.progress.Step(step)
 	stop := a.progress.Detail(step, metered.String)
 	load, err := cluster.LoadImage(ctx, c, nodes, metered, tag)

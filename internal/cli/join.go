@@ -15,14 +15,17 @@ import (
 
 func (a *app) join() *cobra.Command {
 	var f upFlags
-	var tokenFile, kubeconfig string
+	var tokenFile, kubeconfig, ownCluster string
 	cmd := &cobra.Command{
-		Use:   "join (--token-file FILE | --bootstrap-kubeconfig FILE)",
+		Use:   "join [--token-file FILE | --bootstrap-kubeconfig FILE | --cluster NAME]",
 		Short: "Add this host to a cluster as a node",
 		Long: `Start a node on this host, join it to the cluster that made the token, and return
 once a pod can run on it. The token decides whether the node is a worker or a
 control-plane node. With --bootstrap-kubeconfig, the node joins an ordinary cluster
 as a worker; that cluster's network must be Flannel with VXLAN.
+
+If this host shares its state folder with the cluster's, it needs no token to join
+as a worker.
 
 The node is named after this host, unless you give --name. Afterwards, the commands
 up, down, delete, status, logs, shell and service act on the node.`,
@@ -34,9 +37,15 @@ up, down, delete, status, logs, shell and service act on the node.`,
 	a.register(cmd, &f)
 	cmd.Flags().StringVar(&tokenFile, "token-file", "", "read the output of kelp token create from this `file`; - is standard input")
 	cmd.Flags().StringVar(&kubeconfig, "bootstrap-kubeconfig", "", "join a cluster that is not kelp's, with the token or certificate in this `file`; - is standard input")
+	cmd.Flags().StringVar(&ownCluster, "cluster", cluster.DefaultName, "with no token, join the running cluster with this `name` in the state folder")
 	run := a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) (err error) {
-		switch {
-		case tokenFile == "" && kubeconfig == "":
+		own, err := c.Home.Cluster(ownCluster)
+		switch hasToken, named := tokenFile != "" || kubeconfig != "", cmd.Flags().Changed("cluster"); {
+		case err != nil:
+			return usagef("--cluster: %w", err)
+		case hasToken && named:
+			return usagef("--cluster is for a join with no token; a token names its cluster")
+		case !hasToken && !named && !own.Exists():
 			return usagef("--token-file is needed; kelp token create, on the cluster's host, makes its content. For a cluster that is not kelp's, give --bootstrap-kubeconfig")
 		case tokenFile != "" && kubeconfig != "":
 			return usagef("give --token-file for a cluster of kelp's or --bootstrap-kubeconfig for another, and not both")
@@ -50,11 +59,14 @@ up, down, delete, status, logs, shell and service act on the node.`,
 			}
 			return a.runUp(ctx, c, f)
 		}
-		token, err := a.readToken(ctx, tokenFile)
+		if f.joining = new(cluster.Joining); tokenFile != "" {
+			f.joining.Token, err = a.readToken(ctx, tokenFile)
+		} else {
+			f.joining, err = cluster.InviteSelf(ctx, own)
+		}
 		if err != nil {
 			return err
 		}
-		f.joining = &cluster.Joining{Token: token}
 		if err := f.joining.StopIfCutOff(ctx, c, a.progress); err != nil {
 			return err
 		}

@@ -59,7 +59,14 @@ func needsCluster(args []string) bool {
 // runKubectl replaces this process, and so returns only on failure.
 func (a *app) runKubectl(ctx context.Context, args []string) error {
 	c, err := a.cluster()
-	if err == nil && needsCluster(args) {
+	if err != nil {
+		return err
+	}
+	c = a.administered(c)
+	kubeconfig := c.Kubeconfig()
+	if needsCluster(args) && cluster.RunsElsewhere(c) && a.forRoot == nil {
+		kubeconfig, err = cluster.WriteAdvertisedKubeconfig(c)
+	} else if needsCluster(args) {
 		err = cmp.Or(cluster.CheckAdmin(c), cluster.CheckRunning(ctx, c))
 	}
 	if err != nil {
@@ -68,7 +75,15 @@ func (a *app) runKubectl(ctx context.Context, args []string) error {
 	if a.forRoot != nil {
 		return a.sendKubeconfig(c) // Root runs kubectl itself, on its own files.
 	}
-	return a.execKubectl(ctx, c.Home, c.Kubeconfig(), args)
+	return a.execKubectl(ctx, c.Home, kubeconfig, args)
+}
+
+// administered is c, unless that is only this host's worker, and its cluster shares the state folder.
+func (a *app) administered(c state.Cluster) state.Cluster {
+	if !a.named {
+		c, _ = cluster.HomeCluster(c)
+	}
+	return c
 }
 
 func (a *app) execKubectl(ctx context.Context, home state.Home, kubeconfig string, args []string) error {
@@ -84,17 +99,26 @@ func (a *app) execKubectl(ctx context.Context, home state.Home, kubeconfig strin
 }
 
 func (a *app) kubeconfig() *cobra.Command {
-	return &cobra.Command{
-		Use:     "kubeconfig",
-		Short:   "Print a kubeconfig with just this cluster",
+	var advertised bool
+	cmd := &cobra.Command{
+		Use:   "kubeconfig",
+		Short: "Print a kubeconfig with just this cluster",
+		Long: `Print a kubeconfig with just this cluster. Its server is on loopback, or at the
+advertised address if another host that shares the state folder runs the cluster.`,
 		Example: "  kelp kubeconfig > dev.kubeconfig",
 		Args:    cobra.NoArgs,
 		RunE: a.onCluster(func(_ context.Context, c state.Cluster, _ []string) error {
-			data, err := cluster.Kubeconfig(c)
+			read := cluster.Kubeconfig
+			if c = a.administered(c); advertised || cluster.RunsElsewhere(c) {
+				read = cluster.AdvertisedKubeconfig
+			}
+			data, err := read(c)
 			if err == nil {
 				_, err = a.Out.Write(data)
 			}
 			return err
 		}),
 	}
+	cmd.Flags().BoolVar(&advertised, "advertised", false, "name the advertised address, for use on other hosts")
+	return cmd
 }

@@ -16,14 +16,14 @@ type meter struct {
 	ended atomic.Bool
 }
 
-func newMeter(r io.Reader) *meter {
-	m := &meter{Reader: r}
+// sizeOf is 0 unless r is a regular file.
+func sizeOf(r io.Reader) int64 {
 	if f, ok := r.(*os.File); ok {
 		if info, err := f.Stat(); err == nil && info.Mode().IsRegular() {
-			m.size = info.Size()
+			return info.Size()
 		}
 	}
-	return m
+	return 0
 }
 
 func (m *meter) Read(p []byte) (int, error) {

@@ -11,7 +11,7 @@ import (
 func TestALongLoadSaysHowFarItIs(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var out strings.Builder
-		m := newMeter(strings.NewReader(strings.Repeat("x", 3e6)))
+		m := &meter{Reader: strings.NewReader(strings.Repeat("x", 3e6))}
 		stop := newProgress(&out).Detail("Loading", m.String)
 		for range 2 {
 			_, _ = io.CopyN(io.Discard, m, 2e6)

@@ -70,6 +70,9 @@ func (a *app) starts(cmd *cobra.Command, f *upFlags, prepare func(args []string)
 			return usagef("--nodes: %d is not from 1 to %d", f.nodes, config.MaxNodes)
 		}
 		prepare(args)
+		if !a.named && f.snapshot == "" && (f.advertiseAddress != "" || f.nodes > 0) {
+			c = cluster.DefaultToStart(c)
+		}
 		return a.runUp(ctx, c, *f)
 	})
 	a.register(cmd, f)

@@ -75,6 +75,20 @@ func TestControlPlanes(t *testing.T) {
 	all := "kubectl --request-timeout 20s get configmaps " + strings.Join(written, " ") + " -o name | wc -l"
 	cy.equals(all, fmt.Sprint(len(written)))
 
+	bob.step("any control-plane node saves a snapshot", func(bob terminal) {
+		bob.run("kelp snapshot save --other-nodes=false all.kelp")
+		eve := newUser(bob.t, newHost(bob.t), "eve", ordinary)
+		eve.reportOnFailure()
+		check(bob.t, eve.CopyFile(bob.Path("all.kelp"), "all.kelp"))
+		clusterSpec{}.configure(eve)
+		eve.run(fmt.Sprintf("kelp snapshot restore all.kelp --config kelp.yaml --timeout %v", patience))
+		eve.equals(all, fmt.Sprint(len(written)))
+		eve.equals("kubectl get nodes -o jsonpath='{..metadata.name} {..podCIDR}'", bob.Host.Name+" "+bob.run("kubectl get node kelp -o jsonpath={.spec.podCIDR}"))
+		// The saved cluster's credentials stay valid.
+		eve.write("old", bob.run("kelp kubeconfig"))
+		eve.equals("kubectl --kubeconfig old --server "+eve.status().APIServer+" get configmap after -o name", "configmap/after")
+		eve.startPod("new", "registry.test/toolbox:1")
+	})
 	ann.step("the lost host comes back", func(ann terminal) {
 		ann.run(upCommand)
 		ann.equals(all, fmt.Sprint(len(written)))

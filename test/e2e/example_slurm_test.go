@@ -47,7 +47,7 @@ var slurmDaemon = regexp.MustCompile(`slurm(d|ctld|scriptd)`)
 // site is hosts with one user, one home and Debian's Slurm.
 type site []terminal
 
-func newSite(t *testing.T, size int, proctrack string) site {
+func newSite(t *testing.T, size int, proctrack string, account testhost.UserOptions) site {
 	t.Helper()
 	root, err := os.MkdirTemp(lan.Dir(), "slurm-")
 	check(t, err)
@@ -63,7 +63,7 @@ func newSite(t *testing.T, size int, proctrack string) site {
 		t.Fatalf("want one folder of Slurm's plugins, got %q", plugins)
 	}
 
-	first := newUser(t, newHost(t), "ann", ordinary)
+	first := newUser(t, newHost(t), "ann", account)
 	first = first.with("SLURM_CONF="+root+"/slurm.conf", "LD_LIBRARY_PATH="+plugins[0]+":"+filepath.Dir(plugins[0]),
 		fmt.Sprintf("PATH=%s:%s/usr/bin:%[2]s/usr/sbin:/usr/bin:/bin", first.Path("bin"), root))
 	hosts := site{first}
@@ -98,10 +98,17 @@ func newSite(t *testing.T, size int, proctrack string) site {
 // submit returns a terminal that has the job's ID as $JOB.
 func (hosts site) submit(s terminal, args string) terminal {
 	s.t.Helper()
-	return s.with("JOB=" + s.run(fmt.Sprintf("sbatch --parsable --nodes %d slurm/kelp.sbatch %s", len(hosts), args)))
+	return s.with("JOB=" + s.run(fmt.Sprintf("sbatch --parsable --nodes %d --nodelist %s slurm/kelp.sbatch %s", len(hosts), strings.Join(hosts.names(), ","), args)))
 }
 
-// awaitClean waits for the job's end, and checks that it has left only its output.
+func (hosts site) names() (names []string) {
+	for _, host := range hosts {
+		names = append(names, host.Host.Name)
+	}
+	return names
+}
+
+// awaitClean waits for the job's end, and checks that it has left only its output and the stopped cluster.
 func (hosts site) awaitClean(s terminal, state string) {
 	s.t.Helper()
 	s.eventually("squeue --noheader --jobs $JOB --states COMPLETED,FAILED,CANCELLED,TIMEOUT | grep -vw CG")
@@ -119,13 +126,14 @@ func (hosts site) awaitClean(s terminal, state string) {
 		})
 		host.equals("ls -A /tmp", "slurm")
 	}
-	s.equals("ls -A | grep -v '^slurm-.*out$' | xargs", "bin busybox.tar slurm")
+	s.equals("ls -A | grep -v -e '^slurm-.*out$' -e '[.]tar$' | LC_ALL=C sort | xargs", ".kube .local bin kelp-volumes slurm")
+	s.equals("kelp list -o json | jq -r '.[] | .name, .state' | xargs", "slurm stopped")
 	s.equals(`grep -c 'kelp1\.' slurm-$JOB.out || true`, "0")
 }
 
 func TestExampleSlurm(t *testing.T) {
 	skipUnlessExamples(t, "test-slurm")
-	hosts := newSite(t, 3, "linuxproc")
+	hosts := newSite(t, 3, "linuxproc", ordinary)
 	s := hosts[0]
 	s.copyExample("slurm")
 	archive, err := images.Toolbox.Archive(t.Context(), images.DockerArchive, "docker.io/library/busybox:1.37")
@@ -139,8 +147,8 @@ func TestExampleSlurm(t *testing.T) {
 		s = hosts.submit(s.with("KELP_CONFIG=slurm/kelp.yaml"), "slurm/wordy.yaml busybox.tar")
 		hosts.awaitClean(s, "COMPLETED")
 		s.equals("grep -c '] 1x2x.*x300$' slurm-$JOB.out", "12000") // Past the 10 MiB at which logs are rotated.
-		for i, host := range hosts {
-			s.prints("cat slurm-$JOB.out", fmt.Sprintf("rank %d on ", i), " on "+host.Host.Name+"\n")
+		for i, node := range append(hosts[1:].names(), "slurm") {
+			s.prints("cat slurm-$JOB.out", fmt.Sprintf("rank %d on ", i), " on "+node+"\n")
 		}
 	})
 	s.step("a node cannot join", func(s terminal) {
@@ -164,11 +172,39 @@ func TestExampleSlurm(t *testing.T) {
 			for _, host := range hosts {
 				host.in(s.t).eventually("pgrep -xf 'sleep 86399'")
 			}
-			for _, host := range hosts {
-				s.eventually("cat slurm-$JOB.out", "so far on "+host.Host.Name+"\n")
+			for _, node := range append(hosts[1:].names(), "slurm") {
+				s.eventually("cat slurm-$JOB.out", "so far on "+node+"\n")
 			}
 			s.run(c.stop)
 			hosts.awaitClean(s, c.state)
+		})
+	}
+}
+
+func TestExampleMPI(t *testing.T) {
+	skipUnlessExamples(t, "test-mpi")
+	all := newSite(t, 4, "linuxproc", testhost.UserOptions{SubIDs: testhost.NoSubIDs})
+	s := all[0]
+	s.copyExample("slurm")
+	archive, err := images.MPI.Archive(t.Context(), images.OCIArchive, "localhost/mpi:1")
+	check(t, err)
+	check(t, s.CopyFile(archive, "mpi.tar"))
+
+	// The second job has another first host, more hosts, and no image to load.
+	for i, run := range []struct {
+		hosts site
+		login terminal
+		image string
+	}{{all[:2], all[3], "mpi.tar"}, {all[1:], all[0], ""}} {
+		run.login.step(fmt.Sprint("job ", i+1), func(s terminal) {
+			s = run.hosts.submit(s, "slurm/mpi.yaml "+run.image)
+			s.eventually("grep -e '^Running job' -e '^kelp.sbatch' slurm-$JOB.out")
+			s.equals("kelp kubectl --name slurm get nodes -o jsonpath={..metadata.name}", strings.Join(append(run.hosts[1:].names(), "slurm"), " "))
+			s.prints("kelp kubeconfig --name slurm", "https://"+run.hosts[0].Host.IPv4.String()+":")
+			run.hosts.awaitClean(s, "COMPLETED")
+			t.Log(s.run("cat slurm-$JOB.out"))
+			s.prints("cat slurm-$JOB.out", fmt.Sprintf("run %d: %d ranks on %[2]d nodes, pi is 3.1", i+1, len(run.hosts)))
+			s.equals("grep -i '^note' slurm-$JOB.out | sort | uniq --repeated", "")
 		})
 	}
 }

@@ -3,11 +3,12 @@
 # Debian's Prometheus cannot discover Kubernetes nodes, so conda-forge's is tested too.
 CONDA_PROMETHEUS := $(CACHE)/prometheus/bin/prometheus
 
-.PHONY: test-prometheus test-slurm
+.PHONY: test-prometheus test-slurm test-mpi
 test-prometheus: RUN = TestExamplePrometheus
 test-prometheus: $(CONDA_PROMETHEUS)
 test-slurm: RUN = TestExampleSlurm
-test-prometheus test-slurm: bin/kelp test-tools
+test-mpi: RUN = TestExampleMPI
+test-prometheus test-slurm test-mpi: bin/kelp test-tools
 	$(GO_TEST) -timeout 45m -tags $(E2E_TAGS) -v ./test/e2e -examples -prometheus '$(CONDA_PROMETHEUS)'
 
 # kubernetes-mixin is cloned, unless MIXIN names a folder that has it.

@@ -103,7 +103,7 @@ func TestNodesCatchUpOnImagesAndReadTheRegistry(t *testing.T) {
 	})
 	s.step("a node that comes back", func(s terminal) {
 		bob.in(s.t).run("kelp down")
-		s.fails("kelp image load -t localhost/early:1 changed.tar & kelp image rm localhost/gone:1 || wait $!", "down or out of reach")
+		s.prints("exec 2>&1; kelp image load -t localhost/early:1 changed.tar & kelp image rm localhost/gone:1; wait $!", "down or out of reach")
 		bob.in(s.t).run(upCommand)
 		s.equals(loaded, "localhost/early:1")
 		s.wantOutput(node, "localhost/early:1", "cat /name", "localhost/changed:1")

@@ -63,7 +63,8 @@ func TestImageLoadReachesEveryNode(t *testing.T) {
 	})
 	s.step("a node is down", func(s terminal) {
 		s.run("kelp down --name kelp-2")
-		s.fails("kelp image load first.tar", "1 of 3 nodes failed", "kelp-2: it is down or out of reach")
+		s.fails("kelp image load --node kelp-2 first.tar", "it is down or out of reach")
+		s.prints("kelp image load first.tar 2>&1", "kelp-2: it is down or out of reach, and catches up when it is back")
 		if got := holders(s, "first", "kelp", bob.Host.Name); got != "kelp "+bob.Host.Name {
 			s.t.Errorf("the image is on %q only", got)
 		}

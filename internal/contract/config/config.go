@@ -51,6 +51,10 @@ type Config struct {
 	GVisor  GVisor  `json:"gvisor,omitzero"`
 	Sysctls Sysctls `json:"sysctls,omitzero"`
 	CDI     CDI     `json:"cdi,omitzero"`
+	// Devices are devices of the host that containers can ask for, and that have no CDI
+	// spec. There may be up to 256.
+	Devices []Device `json:"devices,omitempty"`
+	Storage Storage  `json:"storage,omitzero"`
 	// FeatureGates apply to every Kubernetes component. kelp turns on
 	// UserNamespacesHostNetworkSupport by default.
 	FeatureGates map[string]bool `json:"featureGates,omitempty"`
@@ -81,6 +85,7 @@ func (c *Config) Validate() error {
 		c.GVisor.UserNamespaceAnnotation.validate(),
 		c.validateRuntime(),
 		c.CDI.validate(),
+		c.validateDevices(),
 		c.Etcd.validate(),
 		c.validateComponents(),
 	)

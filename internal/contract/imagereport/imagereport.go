@@ -48,6 +48,8 @@ type Node struct {
 	Name   string `json:"name"`
 	Loaded Loaded `json:"loaded"`
 	Error  string `json:"error,omitempty"`
+	// Away is set for a node that is not there, and catches up when it is back.
+	Away bool `json:"away,omitempty"`
 }
 
 // Load is how it went on all. Its methods return text that is safe to print.
@@ -72,7 +74,7 @@ func (l *Load) UnmarshalJSON(data []byte) error {
 // Succeeded counts the nodes that have the images.
 func (l Load) Succeeded() (count int) {
 	for _, node := range l.Nodes {
-		if node.Error == "" {
+		if node.Error == "" && !node.Away {
 			count++
 		}
 	}
@@ -87,7 +89,12 @@ func (l Load) Images() []string {
 
 // Notes are what the user should know about the nodes that succeeded.
 func (l Load) Notes() []string {
-	notes := l.byNode(func(n Node) []string { return n.Loaded.Caveats })
+	notes := l.byNode(func(n Node) []string {
+		if n.Away {
+			return []string{"it is down or out of reach, and catches up when it is back"}
+		}
+		return n.Loaded.Caveats
+	})
 	if l.Alone {
 		notes = append(notes, "this node is a worker, so the other nodes' images stay as they are; to reach every node, run this on a control-plane node")
 	}
@@ -103,7 +110,8 @@ func (l Load) Err() error {
 	case len(l.Nodes) == 1:
 		return errors.New(faults[0])
 	}
-	return fmt.Errorf("%d of %d nodes failed:\n  %s", len(l.Nodes)-l.Succeeded(), len(l.Nodes), strings.Join(faults, "\n  "))
+	failed := slices.DeleteFunc(slices.Clone(l.Nodes), func(n Node) bool { return n.Error == "" })
+	return fmt.Errorf("%d of %d nodes failed:\n  %s", len(failed), len(l.Nodes), strings.Join(faults, "\n  "))
 }
 
 // Removal is how the removal of images went. The nodes' images are those that they removed.

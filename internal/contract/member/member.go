@@ -23,6 +23,10 @@ const (
 	EndpointAnnotation = "kelp/endpoint"
 )
 
+// StoppedAnnotation is set by a node as it stops. AbsentTaint keeps new pods off
+// such a node, and off one that the control plane has not heard from since its start.
+const StoppedAnnotation, AbsentTaint = "kelp/stopped", "kelp/absent"
+
 // Guarded are the annotations that a node may not change.
 var Guarded = []string{IndexAnnotation, IdentityAnnotation, MeshKeyAnnotation, ControlPlaneAnnotation}
 

@@ -83,6 +83,8 @@ const (
 	Data    = Var + "/lib/kelp"
 	PKI     = Data + "/pki"
 	Volumes = Data + "/volumes"
+	// SharedVolumes shows the volumes in the config's storage.sharedFolder.
+	SharedVolumes = Data + "/shared-volumes"
 	// Kept is the node's root, but for NotKept, so that a hostPath outlives the node.
 	Kept = Data + "/root"
 	// IDs records which pod holds which block of user and group IDs.

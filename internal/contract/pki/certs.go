@@ -68,6 +68,10 @@ func (s store) authority(name, certPath, keyPath string) (pair, error) {
 		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageDigitalSignature,
 	}
 	if cert, err := x509.ParseCertificate(findBlock(text, certBlock)); err == nil {
+		// What it has signed names it, and a restored cluster may have another name.
+		if key.PublicKey.Equal(cert.PublicKey) {
+			template.Subject.CommonName = cert.Subject.CommonName
+		}
 		if old := (pair{cert, key}); s.serves(old, template, cert) {
 			return old, nil
 		}

@@ -51,8 +51,10 @@ type Node struct {
 	Allowance Allowance `json:"allowance,omitzero"`
 	// Kernel is what keeps pods from taking all CPU time and processes without cgroups.
 	Kernel Kernel `json:"kernel,omitzero"`
-	// HostMounts are the host's files that runtime: crun and CDI devices need.
+	// HostMounts are the host's files that runtime: crun, devices and shared volumes need.
 	HostMounts []config.Mount `json:"hostMounts,omitempty"`
+	// SharedFolderID is the same on all nodes that reach the same shared volumes, and empty without any.
+	SharedFolderID string `json:"sharedFolderID,omitempty"`
 	// WasUp is set for a cluster that has been up before, and so may hold the
 	// user's objects.
 	WasUp bool `json:"wasUp"`

@@ -57,7 +57,7 @@ type Manifest struct {
 	Created    time.Time `json:"created"`
 	Kelp       string    `json:"kelp"`
 	Kubernetes string    `json:"kubernetes"`
-	// Node is the first node's name, which objects refer to.
+	// Node is the name of the node that saved it, which objects refer to.
 	Node      string        `json:"node"`
 	MachineID string        `json:"machineID"`
 	Addresses addrs.Plan    `json:"addresses"`

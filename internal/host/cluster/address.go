@@ -57,6 +57,10 @@ func chooseAddress(c state.Cluster, old *state.Record, o UpOptions, cfg config.C
 	case !given.IsValid() && !joined:
 		return hostAddress{}, nil
 	}
+	if given.IsValid() && !joined {
+		// The folder may have come to another host of the same network.
+		others = append(others, netip.AddrPortFrom(given, firstAPIPort))
+	}
 	for _, other := range others {
 		if found, ok := sourceTowards(other); ok {
 			if given.IsValid() {

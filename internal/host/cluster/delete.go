@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 
+	"kelp/internal/host/hostfiles"
 	"kelp/internal/host/kubeconfig"
 	"kelp/internal/host/payload"
 	"kelp/internal/host/scratch"
@@ -25,6 +26,7 @@ const trashPrefix = "deleted-"
 func ToDelete(c state.Cluster, node string) (state.Cluster, error) {
 	siblings, _ := c.Siblings()
 	if node != "" {
+		siblings = append(siblings, homeWorkers(c)...)
 		i := slices.IndexFunc(siblings, func(s state.Cluster) bool { return s.Name == node })
 		if i < 0 {
 			return c, fmt.Errorf("--node: cluster %q has no further node %q on this host; %s lists them", c.Name, node, Command(c, "status"))
@@ -67,6 +69,10 @@ func Delete(ctx context.Context, c state.Cluster, p Progress) error {
 		}
 	}
 	done := p.Step("Deleting the " + record.Noun())
+	// Before it leaves, after which it may know no other control-plane node.
+	if err := discardWorkers(ctx, c, p); err != nil {
+		return err
+	}
 	if stoppable {
 		// While it still runs, so that etcd has the votes to let it go.
 		leave(ctx, c, record, p)
@@ -91,6 +97,12 @@ func Delete(ctx context.Context, c state.Cluster, p Progress) error {
 		}
 	}
 	done()
+	if record != nil && !record.Role().IsWorker() && record.Config.Storage.SharedFolder != "" {
+		dir := hostfiles.SharedVolumes(record.Config.Storage.SharedFolder)
+		if left, _ := os.ReadDir(dir); len(left) > 0 {
+			p.Note(fmt.Sprintf("the shared volumes in %s stay, since other clusters may use that folder", dir))
+		}
+	}
 	return nil
 }
 

@@ -110,6 +110,11 @@ func (ms *membership) controlPlane(ca []byte) (join.Member, error) {
 	var first []netip.AddrPort
 	if ms.joining != nil {
 		first = ms.joining.Token.Servers
+	} else if c, ok := HomeCluster(ms.c); ok {
+		// It may have moved.
+		if r, _ := c.Load(); r != nil && r.Advertised.IsValid() {
+			first = append(first, r.Advertised)
+		}
 	}
 	others := slices.DeleteFunc(slices.Clone(ms.members), func(m member.Member) bool { return m.MeshKey == ms.key.Public() })
 	return join.NewMember(join.Servers(others, first...), ca, pki.MemberKey(ms.key))
@@ -145,6 +150,7 @@ func (ms *membership) enrol(ctx context.Context, r *state.Record, cfg config.Con
 		}
 		return err
 	}
+	_ = os.Remove(orphanFile(ms.c)) // Only a worker that has outlived its cluster has one.
 	r.Joined = &state.Joined{Worker: !ms.self.ControlPlane(), Parent: ms.joining.parent}
 	done()
 	return ms.remember(r, w)

@@ -59,31 +59,34 @@ type surroundings struct {
 	// hostMounts are the host's files that the settings need.
 	hostMounts []config.Mount
 	userHome   string
+	// sharedFolderID is empty without a shared folder.
+	sharedFolderID string
 }
 
 // planNode is the one place where a plan is made. It reads and changes nothing.
 // r still has the settings of the last start.
 func planNode(c state.Cluster, r *state.Record, cfg config.Config, host probe.Capabilities, at surroundings) plan.Node {
 	n := plan.Node{
-		Cluster:     c.NodeName(r),
-		Name:        c.NodeName(r),
-		Role:        r.Role(),
-		Addresses:   r.Addresses,
-		Member:      at.self,
-		Mixed:       at.mixed,
-		UIDs:        r.Node.IDs.UIDs.Size(),
-		GIDs:        r.Node.IDs.GIDs.Size(),
-		MoreIDs:     host.MoreIDs(cfg.UserNamespaces),
-		Snapshotter: r.Node.Snapshotter,
-		Cgroups:     host.Cgroups.Controllers,
-		Allowance:   host.Allowance,
-		Kernel:      host.Sharing,
-		HostMounts:  at.hostMounts,
-		UserHome:    at.userHome,
-		WasUp:       len(r.CA) > 0,
-		NewSettings: config.ComponentsDiffer(r.Config, cfg),
-		Folder:      folderOf(c),
-		Config:      cfg,
+		Cluster:        c.NodeName(r),
+		Name:           c.NodeName(r),
+		Role:           r.Role(),
+		Addresses:      r.Addresses,
+		Member:         at.self,
+		Mixed:          at.mixed,
+		UIDs:           r.Node.IDs.UIDs.Size(),
+		GIDs:           r.Node.IDs.GIDs.Size(),
+		MoreIDs:        host.MoreIDs(cfg.UserNamespaces),
+		Snapshotter:    r.Node.Snapshotter,
+		Cgroups:        host.Cgroups.Controllers,
+		Allowance:      host.Allowance,
+		Kernel:         host.Sharing,
+		HostMounts:     at.hostMounts,
+		SharedFolderID: at.sharedFolderID,
+		UserHome:       at.userHome,
+		WasUp:          len(r.CA) > 0,
+		NewSettings:    config.ComponentsDiffer(r.Config, cfg),
+		Folder:         folderOf(c),
+		Config:         cfg,
 	}
 	if n.Role.HasJoined() {
 		n.Index = r.Joined.Index

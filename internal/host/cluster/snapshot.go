@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"kelp/internal/contract/snapshot"
+	"kelp/internal/host/hostfiles"
 	"kelp/internal/host/state"
 	"kelp/internal/sys/subpath"
 	"kelp/internal/sys/version"
@@ -26,8 +27,8 @@ func SaveSnapshot(ctx context.Context, c state.Cluster, file string, store Store
 	if err != nil {
 		return err
 	}
-	if record.Role().HasJoined() {
-		return fmt.Errorf("%q is a node that joined a cluster; a snapshot is saved on that cluster's first node", c.Name)
+	if record.Role().IsWorker() {
+		return fmt.Errorf("%q is a worker; save the snapshot on a control-plane node's host", c.Name)
 	}
 	status, err := liveStatus(ctx, c)
 	if err != nil {
@@ -60,6 +61,9 @@ func SaveSnapshot(ctx context.Context, c state.Cluster, file string, store Store
 	}
 	if !parts.Images && len(s.LoadedImages) > 0 {
 		p.Note(fmt.Sprintf("the loaded images (%d) are not in the snapshot, as --images=false asks", len(s.LoadedImages)))
+	}
+	if folder := status.Config.Storage.SharedFolder; folder != "" {
+		p.Note(fmt.Sprintf("the files of shared volumes are not in the snapshot; they stay in %s", hostfiles.SharedVolumes(folder)))
 	}
 	if tags, _ := c.Registry().Tags(); len(tags) > 0 {
 		p.Note(fmt.Sprintf("the images in the cluster's registry (%d) are not in the snapshot; push them again after a restore", len(tags)))

@@ -18,6 +18,7 @@ import (
 	"kelp/internal/host/keeper"
 	"kelp/internal/host/payload"
 	"kelp/internal/host/probe"
+	"kelp/internal/host/sandbox"
 	"kelp/internal/host/state"
 	"kelp/internal/sys/version"
 )
@@ -121,6 +122,25 @@ func (s *start) checkHost(ctx context.Context) (err error) {
 	return nil
 }
 
+// shareFolder gives the node the volumes in the config's shared folder.
+func (s *start) shareFolder(context.Context) error {
+	folder := s.config.Storage.SharedFolder
+	if folder == "" {
+		return nil
+	} else if s.isMixed() {
+		return errors.New("storage.sharedFolder: a cluster that is not kelp's has its own storage; remove the setting")
+	}
+	m, id, err := hostfiles.SharedFolder(folder)
+	if err == nil {
+		err = sandbox.CheckMounts(append(slices.Clip(s.config.Mounts), m), string(s.cluster.Home))
+	}
+	if err != nil {
+		return fmt.Errorf("storage.sharedFolder: %w", err)
+	}
+	s.around.hostMounts, s.around.sharedFolderID = append(s.around.hostMounts, m), id
+	return nil
+}
+
 func (s *start) unpackPrograms(ctx context.Context) (err error) {
 	if s.programs, err = unpack(ctx, s.cluster.Home, false, s.progress); err != nil {
 		return err
@@ -141,7 +161,10 @@ func (s *start) joinCluster(ctx context.Context) error {
 }
 
 func (s *start) saveRecord(context.Context) error {
-	s.record.Kubernetes = version.Kubernetes
+	s.record.Kubernetes, s.record.Advertised = version.Kubernetes, netip.AddrPort{}
+	if self := s.around.self; self != nil && !self.API.Addr().IsLoopback() {
+		s.record.Advertised = self.API
+	}
 	if err := s.cluster.Save(&s.record); err != nil || s.membership == nil {
 		return err
 	}

@@ -38,17 +38,26 @@ func admin(ctx context.Context, c state.Cluster) (*join.Admin, keeper.Status, er
 	if err != nil {
 		return nil, status, err
 	}
+	a, err := adminAt(c, netip.AddrPortFrom(loopback, record.APIPort))
+	return a, status, err
+}
+
+func adminAt(c state.Cluster, server netip.AddrPort) (*join.Admin, error) {
 	data, err := os.OpenRoot(c.Node().Data())
 	if err != nil {
-		return nil, status, err
+		return nil, err
 	}
 	defer data.Close()
 	credentials, err := pki.ReadAdmin(data)
 	if err != nil {
-		return nil, status, err
+		return nil, err
 	}
-	a, err := join.NewAdmin(netip.AddrPortFrom(loopback, record.APIPort), credentials)
-	return a, status, err
+	return join.NewAdmin(server, credentials)
+}
+
+func errNotAdvertised(c state.Cluster) error {
+	return fmt.Errorf("other hosts cannot reach cluster %q; run %s, then %s with one of %s",
+		c.Name, Command(c, "down"), Command(c, "up --advertise-address IP"), hostAddresses())
 }
 
 // CreateToken makes a token with which nodes can join for this long.
@@ -58,8 +67,7 @@ func CreateToken(ctx context.Context, c state.Cluster, life time.Duration, contr
 		return join.Token{}, err
 	}
 	if status.Member == nil || controlPlane && status.Member.API.Addr().IsLoopback() {
-		return join.Token{}, fmt.Errorf("other hosts cannot reach cluster %q; run %s, then %s with one of %s",
-			c.Name, Command(c, "down"), Command(c, "up --advertise-address IP"), hostAddresses())
+		return join.Token{}, errNotAdvertised(c)
 	}
 	if err := checkAdvertised(c, status.Member); err != nil {
 		return join.Token{}, err

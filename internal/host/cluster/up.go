@@ -44,12 +44,21 @@ func Up(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (*Started
 	}
 	old, _ := c.Load() // upNode reports a fault.
 	p = &unrepeated{Progress: p}
+	if o.Join == nil && o.Bootstrap == nil {
+		var err error
+		if o.Join, err = followCluster(ctx, c, p); err != nil {
+			return nil, err
+		}
+	}
 	first, err := upNode(ctx, c, o, p)
 	if err != nil {
 		return nil, first.mentionApplied(err)
 	}
 	started := &Started{WasRunning: true, Applied: first.applied, Registry: first.config.Registry}
 	started.add(first)
+	if first.child != nil {
+		dropLostWorkers(ctx, c, old, p)
+	}
 	if err = started.startSiblings(ctx, first, p); err == nil {
 		err = first.shareSettings(ctx)
 	}
@@ -74,6 +83,7 @@ func startNode(ctx context.Context, c state.Cluster, lock *state.Lock, o UpOptio
 		s.mergeSettings,
 		s.findMembers,
 		s.checkHost,
+		s.shareFolder,
 		s.unpackPrograms,
 		s.joinCluster,
 		s.saveRecord,

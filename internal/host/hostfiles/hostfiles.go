@@ -1,6 +1,6 @@
 // Package hostfiles decides which of the host's programs and devices a node gets:
-// crun, and the CDI devices that the config names. By default a node gets none of
-// them, and only the host's time zones.
+// crun, and the devices and the shared folder that the config names. By default a node
+// gets none of them, and only the host's time zones.
 package hostfiles
 
 import (
@@ -41,6 +41,9 @@ func For(cfg config.Config) (Set, error) {
 		if err := s.addDevices(cfg.CDI); err != nil {
 			return s, err
 		}
+	}
+	if err := s.addPlainDevices(cfg.Devices); err != nil {
+		return s, err
 	}
 	for _, m := range cfg.Mounts {
 		if slices.ContainsFunc(s.Mounts, func(ours config.Mount) bool { return subpath.Within(m.Node, ours.Node) && m.Node != m.Host }) {

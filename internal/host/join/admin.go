@@ -25,7 +25,7 @@ type Admin struct {
 	ca  []byte
 }
 
-// NewAdmin acts as the administrator at a server on this host.
+// NewAdmin acts as the administrator at one server.
 func NewAdmin(server netip.AddrPort, c pki.Credentials) (*Admin, error) {
 	cert, err := tls.X509KeyPair(c.Cert, c.Key)
 	ca, _ := pem.Decode(c.CA)
@@ -119,6 +119,14 @@ func (a *Admin) ReplaceKey(ctx context.Context, m member.Member) error {
 		member.IdentityAnnotation: m.Identity, member.MeshKeyAnnotation: m.MeshKey.String(),
 	}}}
 	if err := a.api.call(ctx, http.MethodPatch, "/api/v1/nodes/"+m.Name, patch, nil); !refused(err, http.StatusNotFound) {
+		return err
+	}
+	return nil
+}
+
+// DeleteNode removes a Node, if there is one of that name.
+func (a *Admin) DeleteNode(ctx context.Context, name string) error {
+	if err := a.api.call(ctx, http.MethodDelete, "/api/v1/nodes/"+name, nil, nil); !refused(err, http.StatusNotFound) {
 		return err
 	}
 	return nil

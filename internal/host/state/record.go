@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"time"
 
@@ -37,6 +38,8 @@ type Record struct {
 	// Addresses are fixed, since stored objects refer to them.
 	Addresses addrs.Plan `json:"addresses"`
 	APIPort   uint16     `json:"apiPort"`
+	// Advertised is where other hosts reached the API at the last start, if they could.
+	Advertised netip.AddrPort `json:"advertised,omitzero"`
 	// Config is the last settings with which the cluster started.
 	Config config.Config `json:"config"`
 	// CA is the authority's certificate, as PEM, by which the cluster's entries

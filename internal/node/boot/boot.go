@@ -47,6 +47,7 @@ func Run(keeper io.Reader, statuses io.Writer) error {
 
 	unix.Umask(0o022)
 	raiseFileLimit()
+	raiseLockedMemoryLimit()
 	if err := enterRoot(); err != nil {
 		return fmt.Errorf("build the node's root: %w", err)
 	}
@@ -142,5 +143,15 @@ func raiseFileLimit() {
 		// Some programs close every possible descriptor, one by one.
 		limit.Cur = min(limit.Max, 1<<20)
 		_ = syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)
+	}
+}
+
+// raiseLockedMemoryLimit gives pods all that the user may lock. RDMA locks its buffers,
+// and CAP_IPC_LOCK lifts the limit only for the host's root.
+func raiseLockedMemoryLimit() {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil {
+		limit.Cur = limit.Max
+		_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &limit)
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"kelp/internal/node/controlplane/etcd"
 	"kelp/internal/node/controlplane/membership"
 	"kelp/internal/node/controlplane/objects"
+	"kelp/internal/node/controlplane/presence"
 	"kelp/internal/sys/ready"
 )
 
@@ -67,7 +68,12 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	parts.Go("kube-apiserver", apiServer)
 	control := func() {
 		parts.Go("kube-controller-manager", controllerManager)
-		parts.Go("kube-scheduler", scheduler)
+		parts.Go("kube-scheduler", func(ctx context.Context) error {
+			if n.Member != nil {
+				parts.Go("absent nodes", presence.Begin(ctx, n.Name, admin).Run)
+			}
+			return scheduler(ctx)
+		})
 		parts.Go("LoadBalancers' addresses", func(ctx context.Context) error { return balancer.Run(ctx, n.Addresses, admin) })
 		if n.Member != nil {
 			parts.Go("join approver", func(ctx context.Context) error { return membership.Approve(ctx, n, admin) })

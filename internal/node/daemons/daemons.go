@@ -77,7 +77,10 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	broadcaster := record.NewBroadcaster(record.WithContext(running))
 	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: api.CoreV1().Events("")})
 	events := broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "kelp", Host: n.Name})
-	volumes := storage.Controller{Node: n.Name, Dir: nodefs.Volumes, API: api, Events: events}
+	volumes := storage.Controller{
+		Node: n.Name, ControlPlane: !n.Role.IsWorker(), HasPeers: n.Member != nil,
+		Dir: nodefs.Volumes, SharedDir: nodefs.SharedVolumes, SharedID: n.SharedFolderID, API: api, Events: events,
+	}
 
 	follower, err := nodeapi.NewFollower(n, factory)
 	if err != nil {
@@ -89,6 +92,13 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	parts.Go("kubelet", func(ctx context.Context) error {
 		awaitClosed(ctx, follower.Listed, listTime)
 		return runKubelet(ctx)
+	})
+	parts.Go("announcement", func(ctx context.Context) error {
+		if err := kubelet.AnnounceStart(ctx, n); err != nil {
+			return err
+		}
+		<-ctx.Done()
+		return nil
 	})
 	parts.Go("DNS", func(ctx context.Context) error { return resolver.Run(ctx, api, events) })
 	parts.Go("node API", func(ctx context.Context) error { return serveNodeAPI(ctx, n, follower) })

@@ -18,6 +18,7 @@ import (
 	"kelp/internal/contract/mixed"
 	"kelp/internal/contract/plan"
 	"kelp/internal/node/addon/dns"
+	"kelp/internal/node/addon/storage"
 	"kelp/internal/node/component"
 	"kelp/internal/node/component/client"
 	"kelp/internal/node/controlplane/objects"
@@ -67,6 +68,7 @@ func awaitUsable(ctx context.Context, n *plan.Node, api kubernetes.Interface, be
 		check func(context.Context) error
 	}{
 		{"the node to be ready", func(ctx context.Context) error { return checkNode(ctx, api, n.Name, began) }},
+		{"the node to be announced", func(ctx context.Context) error { return checkAnnounced(ctx, api, n) }},
 		{"the default namespace", func(ctx context.Context) error { return checkNamespace(ctx, api) }},
 		{"kube-proxy", func(context.Context) error { return checkProxy() }},
 		{"cluster DNS", func(ctx context.Context) error { return dns.Check(ctx, n, began) }},
@@ -104,6 +106,19 @@ func checkNode(ctx context.Context, api kubernetes.Interface, name string, began
 		}
 	}
 	return errors.New("the kubelet has not reported yet")
+}
+
+// checkAnnounced succeeds once the cluster has acted on kubelet.AnnounceStart.
+func checkAnnounced(ctx context.Context, api kubernetes.Interface, n *plan.Node) error {
+	if n.Member == nil && n.SharedFolderID == "" {
+		return nil
+	}
+	node, err := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{})
+	if err == nil && (node.Labels[storage.FolderLabel] != n.SharedFolderID || node.Annotations[member.StoppedAnnotation] != "" ||
+		slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == member.AbsentTaint })) {
+		return errors.New("its Node is still as the last run left it")
+	}
+	return err
 }
 
 // readyMessage adds to a sentence why the node is not ready, if it is not.

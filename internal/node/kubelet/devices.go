@@ -18,7 +18,7 @@ import (
 	"kelp/internal/node/kubelet/devices"
 )
 
-// offerDevices gives the kubelet the config's CDI devices while its container
+// offerDevices gives the kubelet the config's devices while its container
 // manager starts. Upstream admits pods from then on, and fails one for good if
 // its device is not on offer yet.
 func offerDevices(deps *kubelet.Dependencies, names []string) {
@@ -59,7 +59,7 @@ func (m offeringManager) Start(ctx context.Context, node *corev1.Node, active cm
 	}
 	// The kubelet asks for a plugin's devices after it has answered the registration.
 	if err := wait.PollUntilContextTimeout(ctx, 5*time.Millisecond, 2*time.Minute, true, m.hasDevices); err != nil {
-		return fmt.Errorf("cdi.devices: the kubelet did not take them: %w", err)
+		return fmt.Errorf("the kubelet did not take the config's devices: %w", err)
 	}
 	return nil
 }

@@ -152,7 +152,7 @@ func New(ctx context.Context, n *plan.Node) (run func(context.Context) error, er
 func standIn(ctx context.Context, n *plan.Node, s *options.KubeletServer, deps *kubelet.Dependencies) {
 	deps.CAdvisorInterface = withAllowance(newMachine(s.RootDirectory), n.Allowance)
 
-	deps.VolumePlugins = spareUserMounts(refuseUnusableVolumes(deps.VolumePlugins), n.Config.Mounts)
+	deps.VolumePlugins = spareUserMounts(refuseUnusableVolumes(deps.VolumePlugins), len(n.Config.Mounts) > 0 || n.SharedFolderID != "")
 	deps.VolumePlugins = omitDiskFigures(deps.VolumePlugins)
 	deps.VolumePlugins = explainMissingIDs(deps.VolumePlugins, n)
 	deps.VolumePlugins = shiftUpdates(shiftFSGroups(deps.VolumePlugins))
@@ -165,7 +165,7 @@ func standIn(ctx context.Context, n *plan.Node, s *options.KubeletServer, deps *
 		allowResize(deps)
 	}
 	listContainers(deps, n)
-	offerDevices(deps, n.Config.CDI.Devices)
+	offerDevices(deps, n.Config.DeviceUnits())
 	awaitMountsClosely(deps, s.RootDirectory)
 	describeIsolatedPods(deps)
 	prepareForShutdown(deps)

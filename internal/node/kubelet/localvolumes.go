@@ -9,7 +9,6 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/kubernetes/pkg/volume"
 
-	"kelp/internal/contract/config"
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/sys/mount"
 	"kelp/internal/sys/subpath"
@@ -32,8 +31,8 @@ type csiPlugin interface {
 
 // spareUserMounts keeps a pod's fsGroup off the files in a user's mount, whose
 // group and mode upstream would change. These two plugins can lead there.
-func spareUserMounts(plugins []volume.VolumePlugin, mounts []config.Mount) []volume.VolumePlugin {
-	if len(mounts) == 0 {
+func spareUserMounts(plugins []volume.VolumePlugin, hasMounts bool) []volume.VolumePlugin {
+	if !hasMounts {
 		return plugins
 	}
 	for i, plugin := range plugins {
@@ -115,7 +114,7 @@ func (m adjustedMounter) SetUp(args volume.MounterArgs) error {
 
 func reportSkippedGroup(events record.EventRecorder, pod *corev1.Pod, spec *volume.Spec) {
 	if events != nil {
-		events.Eventf(pod, corev1.EventTypeWarning, "FSGroupNotApplied", "volume %q has files of the host's, and kelp changes no owner or mode in a --mount; "+
+		events.Eventf(pod, corev1.EventTypeWarning, "FSGroupNotApplied", "volume %q has files of the host's, and kelp changes no owner or mode in a --mount or a shared folder; "+
 			"the pod can use them as far as their modes allow, or as root, which owns your files", spec.Name())
 	}
 }

@@ -57,6 +57,9 @@ func StopPods(ctx context.Context, n *plan.Node, input io.Reader, output io.Writ
 		s.note("the pods are killed, since the stop cannot be recorded: %v", err)
 		cutShort()
 	}
+	var announced sync.WaitGroup
+	defer announced.Wait()
+	announced.Go(func() { announceStop(ctx, n) })
 	go func() {
 		for range time.Tick(podstop.Heartbeat) {
 			s.update(func() {})

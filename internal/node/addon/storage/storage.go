@@ -1,5 +1,5 @@
-// Package storage provisions claims as folders in the node's data. A folder
-// has no quota, so a claim's size is not enforced.
+// Package storage provisions claims as folders in the node's data, or in a folder
+// that several nodes share. A folder has no quota, so a claim's size is not enforced.
 package storage
 
 import (
@@ -18,16 +18,20 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// Provisioner is the name by which a StorageClass asks for these volumes.
-const Provisioner = "kelp/local"
+// The names by which a StorageClass asks for volumes on one node, and in the shared folder.
+const Provisioner, SharedProvisioner = "kelp/local", "kelp/shared"
 
 // Controller provisions and deletes the volumes of one node.
 type Controller struct {
 	Node string
-	// Dir holds one folder for each volume.
-	Dir    string
-	API    kubernetes.Interface
-	Events record.EventRecorder
+	// ControlPlane is set unless the node is a worker, and HasPeers if there can be other nodes.
+	ControlPlane, HasPeers bool
+	// Dir holds one folder for each of the node's own volumes, and SharedDir for each shared one.
+	Dir, SharedDir string
+	// SharedID is the node's FolderLabel, and empty if it has no shared folder.
+	SharedID string
+	API      kubernetes.Interface
+	Events   record.EventRecorder
 
 	claims  corelisters.PersistentVolumeClaimLister
 	volumes corelisters.PersistentVolumeLister
@@ -37,8 +41,8 @@ type Controller struct {
 // task names a claim, which has a namespace, or a volume, which has none.
 type task struct {
 	name cache.ObjectName
-	// deleted is set for a volume that was reclaimable as it went.
-	deleted bool
+	// deletedFrom is the folder above a volume that was reclaimable as it went.
+	deletedFrom string
 }
 
 // Run works until ctx ends.
@@ -59,7 +63,7 @@ func (c *Controller) Run(ctx context.Context, factory informers.SharedInformerFa
 	volumeChanges.DeleteFunc = func(obj any) {
 		// A tombstone is passed over: the volume's policy may have changed unseen.
 		if volume, ok := obj.(*corev1.PersistentVolume); ok && c.isReclaimable(volume) {
-			queue.Add(task{name: cache.MetaObjectToName(volume), deleted: true})
+			queue.Add(task{name: cache.MetaObjectToName(volume), deletedFrom: c.dirOf(volume)})
 		}
 	}
 	for informer, handler := range map[cache.SharedIndexInformer]cache.ResourceEventHandler{
@@ -80,8 +84,10 @@ func (c *Controller) Run(ctx context.Context, factory informers.SharedInformerFa
 			return nil
 		}
 		sync := c.provision
-		if next.deleted {
-			sync = c.reclaimDeleted
+		if next.deletedFrom != "" {
+			sync = func(ctx context.Context, name cache.ObjectName) error {
+				return c.reclaimDeleted(ctx, next.deletedFrom, name)
+			}
 		} else if next.name.Namespace == "" {
 			sync = c.reclaim
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	corev1 "k8s.io/api/core/v1"
@@ -23,23 +24,22 @@ import (
 func (c *Controller) provision(ctx context.Context, name cache.ObjectName) error {
 	claim, err := c.claims.PersistentVolumeClaims(name.Namespace).Get(name.Name)
 	if err != nil || claim.Spec.VolumeName != "" || claim.DeletionTimestamp != nil ||
-		claim.Annotations[volumehelpers.AnnStorageProvisioner] != Provisioner {
+		!slices.Contains([]string{Provisioner, SharedProvisioner}, claim.Annotations[volumehelpers.AnnStorageProvisioner]) {
 		return nil
 	}
 	class, err := c.classes.Get(volumehelpers.GetPersistentVolumeClaimClass(claim))
 	if err != nil {
 		return err
 	}
-	// A class that binds at once selects no node. If several nodes then answer,
-	// the first to create the volume has it.
-	if selected := claim.Annotations[volumehelpers.AnnSelectedNode]; selected != c.Node && (selected != "" || delaysBinding(class)) {
-		return nil
+	at, ours, err := c.placeFor(ctx, claim, delaysBinding(class))
+	if !ours {
+		return err
 	}
 	if err := refusal(claim); err != nil {
 		c.Events.Event(claim, corev1.EventTypeWarning, "ProvisioningFailed", err.Error())
 		return nil
 	}
-	volume := c.volumeFor(claim, class)
+	volume := c.volumeFor(claim, class, at)
 	if _, err := c.volumes.Get(volume.Name); err == nil {
 		return nil
 	}
@@ -53,7 +53,7 @@ func (c *Controller) provision(ctx context.Context, name cache.ObjectName) error
 		c.Events.Event(claim, corev1.EventTypeWarning, "ProvisioningFailed", err.Error())
 		return err
 	}
-	c.Events.Eventf(claim, corev1.EventTypeNormal, "ProvisioningSucceeded", "Provisioned volume %s on node %s", volume.Name, c.Node)
+	c.announce(claim, volume.Name, at)
 	return nil
 }
 
@@ -74,7 +74,7 @@ func refusal(claim *corev1.PersistentVolumeClaim) error {
 	return nil
 }
 
-func (c *Controller) volumeFor(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) *corev1.PersistentVolume {
+func (c *Controller) volumeFor(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, at place) *corev1.PersistentVolume {
 	name := "pvc-" + string(claim.UID)
 	policy := corev1.PersistentVolumeReclaimDelete
 	if class.ReclaimPolicy != nil {
@@ -82,11 +82,11 @@ func (c *Controller) volumeFor(claim *corev1.PersistentVolumeClaim, class *stora
 	}
 	return &corev1.PersistentVolume{
 		ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{
-			volumehelpers.AnnDynamicallyProvisioned: Provisioner,
+			volumehelpers.AnnDynamicallyProvisioned: at.provisioner,
 			volumehelpers.AnnSelectedNode:           c.Node,
 		}},
 		Spec: corev1.PersistentVolumeSpec{
-			PersistentVolumeSource:        corev1.PersistentVolumeSource{Local: &corev1.LocalVolumeSource{Path: filepath.Join(c.Dir, name)}},
+			PersistentVolumeSource:        corev1.PersistentVolumeSource{Local: &corev1.LocalVolumeSource{Path: filepath.Join(at.dir, name)}},
 			Capacity:                      corev1.ResourceList{corev1.ResourceStorage: claim.Spec.Resources.Requests[corev1.ResourceStorage]},
 			AccessModes:                   claim.Spec.AccessModes,
 			PersistentVolumeReclaimPolicy: policy,
@@ -95,7 +95,7 @@ func (c *Controller) volumeFor(claim *corev1.PersistentVolumeClaim, class *stora
 				APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID,
 			},
 			NodeAffinity: &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
-				MatchExpressions: []corev1.NodeSelectorRequirement{{Key: corev1.LabelHostname, Operator: corev1.NodeSelectorOpIn, Values: []string{c.Node}}},
+				MatchExpressions: []corev1.NodeSelectorRequirement{{Key: at.label, Operator: corev1.NodeSelectorOpIn, Values: []string{at.value}}},
 			}}}},
 		},
 	}
@@ -115,17 +115,17 @@ func makeFolder(path string) error {
 }
 
 // removeFolder removes a volume's folder so that a power cut does not bring it back.
-func (c *Controller) removeFolder(volume string) error {
+func removeFolder(dir, volume string) error {
 	// A pod may have left a mount there, of the user's own files.
-	if points, err := mount.Below(filepath.Join(c.Dir, volume)); err != nil && !errors.Is(err, os.ErrNotExist) {
+	if points, err := mount.Below(filepath.Join(dir, volume)); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	} else if len(points) > 0 {
 		return fmt.Errorf("%s is a mount point, and kelp deletes nothing through a mount; unmount it with kelp shell, or restart the node", points[0])
 	}
-	if err := os.RemoveAll(filepath.Join(c.Dir, volume)); err != nil {
+	if err := os.RemoveAll(filepath.Join(dir, volume)); err != nil {
 		return err
 	}
-	if err := atomicfile.SyncDir(c.Dir); !errors.Is(err, os.ErrNotExist) {
+	if err := atomicfile.SyncDir(dir); !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
 	return nil
@@ -150,7 +150,7 @@ func (c *Controller) reclaim(ctx context.Context, name cache.ObjectName) error {
 	}
 	// The folder comes from the volume's name, which has no slash, and not
 	// from its path, which a user can set.
-	if err := c.removeFolder(volume.Name); err != nil {
+	if err := removeFolder(c.dirOf(volume), volume.Name); err != nil {
 		c.Events.Event(volume, corev1.EventTypeWarning, "VolumeFailedDelete", err.Error())
 		return err
 	}
@@ -164,12 +164,12 @@ func (c *Controller) reclaim(ctx context.Context, name cache.ObjectName) error {
 // reclaimDeleted removes the folder of a volume that was deleted before its
 // claim. Upstream lets such a volume go the moment it is released, which reclaim
 // may miss.
-func (c *Controller) reclaimDeleted(ctx context.Context, name cache.ObjectName) error {
+func (c *Controller) reclaimDeleted(ctx context.Context, dir string, name cache.ObjectName) error {
 	// A new volume of that name has the folder now.
 	if _, err := c.API.CoreV1().PersistentVolumes().Get(ctx, name.Name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
 		return err
 	}
-	return c.removeFolder(name.Name)
+	return removeFolder(dir, name.Name)
 }
 
 // isElsewhere reports whether another node made the volume, for its own pods.
@@ -179,9 +179,20 @@ func (c *Controller) isElsewhere(volume *corev1.PersistentVolume) bool {
 		volumehelpers.CheckNodeAffinity(volume, map[string]string{corev1.LabelHostname: c.Node}) != nil
 }
 
+// dirOf returns the folder above a volume that is this node's to delete, and else "".
+func (c *Controller) dirOf(volume *corev1.PersistentVolume) string {
+	switch provisioner := volume.Annotations[volumehelpers.AnnDynamicallyProvisioned]; {
+	case provisioner == Provisioner && volume.Annotations[volumehelpers.AnnSelectedNode] == c.Node:
+		return c.Dir
+	case provisioner == SharedProvisioner && c.managesShared() && volume.Spec.NodeAffinity != nil &&
+		volumehelpers.CheckNodeAffinity(volume, map[string]string{FolderLabel: c.SharedID}) == nil:
+		return c.SharedDir
+	}
+	return ""
+}
+
 func (c *Controller) isReclaimable(volume *corev1.PersistentVolume) bool {
-	return volume.Annotations[volumehelpers.AnnDynamicallyProvisioned] == Provisioner &&
-		volume.Annotations[volumehelpers.AnnSelectedNode] == c.Node &&
+	return c.dirOf(volume) != "" &&
 		volume.Status.Phase == corev1.VolumeReleased &&
 		volume.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
 }

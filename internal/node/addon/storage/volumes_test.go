@@ -22,7 +22,7 @@ func TestOnlyOwnReleasedVolumesAreDeleted(t *testing.T) {
 	c := &Controller{Node: "a", Dir: "/volumes"}
 	claim := &corev1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{UID: "1"}}
 	released := func(by *Controller, class storagev1.StorageClass) *corev1.PersistentVolume {
-		volume := by.volumeFor(claim, &class)
+		volume := by.volumeFor(claim, &class, by.ownPlace())
 		volume.Status.Phase = corev1.VolumeReleased
 		return volume
 	}
@@ -74,7 +74,8 @@ func TestNoFolderIsLeftBehindAndNoneIsLost(t *testing.T) {
 				time.Sleep(time.Minute)
 
 				claim := &corev1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{UID: "1"}}
-				volume := (&Controller{Node: test.maker, Dir: c.Dir}).volumeFor(claim, &storagev1.StorageClass{ReclaimPolicy: &test.policy})
+				maker := &Controller{Node: test.maker, Dir: c.Dir}
+				volume := maker.volumeFor(claim, &storagev1.StorageClass{ReclaimPolicy: &test.policy}, maker.ownPlace())
 				folder := volume.Spec.Local.Path
 				err := makeFolder(folder)
 				if !test.empty {
@@ -95,5 +96,21 @@ func TestNoFolderIsLeftBehindAndNoneIsLost(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+func TestSharedVolumesAreDeletedByAControlPlaneWithTheirFolder(t *testing.T) {
+	maker := &Controller{Node: "gone", SharedID: "one"}
+	volume := maker.volumeFor(&corev1.PersistentVolumeClaim{}, &storagev1.StorageClass{}, maker.sharedPlace())
+	volume.Status.Phase = corev1.VolumeReleased
+	for _, c := range []struct {
+		controlPlane bool
+		id           string
+		want         bool
+	}{{true, "one", true}, {false, "one", false}, {true, "other", false}, {true, "", false}} {
+		node := &Controller{Node: "gone", Dir: "/own", SharedDir: "/shared", ControlPlane: c.controlPlane, SharedID: c.id}
+		if got := node.isReclaimable(volume); got != c.want {
+			t.Errorf("%+v: got %t", c, got)
+		}
 	}
 }

@@ -20,6 +20,8 @@ import (
 	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"kelp/internal/sys/decompress"
 )
 
 // maxIndexSize bounds the list of an archive's images, which is read whole.
@@ -65,7 +67,7 @@ func checkAll(ctx context.Context, cs content.Store, named []images.Image) (all 
 // ingest reads to the end of r, where several archives may follow each other, and
 // returns what their indexes list.
 func ingest(ctx context.Context, cs content.Store, r io.Reader) (manifests []ocispec.Descriptor, _ error) {
-	plain, err := decompress(r)
+	plain, err := decompress.Reader(r)
 	if err != nil {
 		return nil, explain(err)
 	}
@@ -79,7 +81,7 @@ func ingest(ctx context.Context, cs content.Store, r io.Reader) (manifests []oci
 		}
 		manifests = append(manifests, index.Manifests...)
 		// This also reaches a compressed stream's checksum, which comes last.
-		if err := skipPadding(rest); errors.Is(err, io.EOF) {
+		if err := decompress.SkipPadding(rest); errors.Is(err, io.EOF) {
 			return manifests, nil
 		} else if err != nil {
 			return nil, explain(err)

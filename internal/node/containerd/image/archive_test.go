@@ -19,6 +19,8 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/ulikunitz/xz"
+
+	"kelp/internal/sys/decompress"
 )
 
 // unlabelled is a store that takes labels and forgets them.
@@ -88,7 +90,7 @@ func TestReadArchiveInEachCompression(t *testing.T) {
 		}
 	}
 	// The standard library cannot write bzip2.
-	r := must(decompress(strings.NewReader("\x42\x5a\x68\x39\x31\x41\x59\x26\x53\x59\x9f\x25\x54\x89\x00\x00\x00\x81\x80\x02\x0c\x40\x00\x20\x00\x21\x9a\x68\x33\x4d\x07\x3c\x5d\xc9\x14\xe1\x42\x42\x7c\x95\x52\x24")))
+	r := must(decompress.Reader(strings.NewReader("\x42\x5a\x68\x39\x31\x41\x59\x26\x53\x59\x9f\x25\x54\x89\x00\x00\x00\x81\x80\x02\x0c\x40\x00\x20\x00\x21\x9a\x68\x33\x4d\x07\x3c\x5d\xc9\x14\xe1\x42\x42\x7c\x95\x52\x24")))
 	if got := string(must(io.ReadAll(r))); got != "kelp" {
 		t.Errorf("bzip2: got %q", got)
 	}

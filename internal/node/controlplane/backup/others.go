@@ -56,7 +56,7 @@ func judgeOthers(all []nodeapi.Holdings, parts snapshot.Parts, loaded []images.I
 		}
 	}
 	if len(faults) > 0 {
-		return nil, fmt.Errorf("a snapshot has only the first node's files, and %s; %s", few(faults), withoutOthers)
+		return nil, fmt.Errorf("a snapshot has only this node's files, and %s; %s", few(faults), withoutOthers)
 	}
 	return warnings, nil
 }

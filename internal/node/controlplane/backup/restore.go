@@ -8,11 +8,17 @@ import (
 	"os"
 	"path/filepath"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	etcdutl "go.etcd.io/etcd/etcdutl/v3/snapshot"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.etcd.io/etcd/server/v3/storage/datadir"
 	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
+	"k8s.io/client-go/kubernetes/scheme"
 
+	"kelp/internal/contract/member"
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/snapshot"
 	"kelp/internal/node/controlplane/etcdcheck"
@@ -93,9 +99,42 @@ func Settle(ctx context.Context, n *plan.Node) error {
 	if err != nil {
 		return fmt.Errorf("remove the snapshot's other nodes: %w", err)
 	}
+	if err := makeFirst(ctx, n, etcd); err != nil {
+		return fmt.Errorf("make the snapshot's node the first: %w", err)
+	}
 	if err := os.Remove(snapshot.Pending); err != nil {
 		return err
 	}
 	// If a power cut brought it back, the nodes that have joined since would go.
 	return atomicfile.SyncDir(filepath.Dir(snapshot.Pending))
+}
+
+// makeFirst takes from the Node of a control-plane node that had joined its place among
+// the others. The API would not let its slice of the pod range change.
+func makeFirst(ctx context.Context, n *plan.Node, etcd *clientv3.Client) error {
+	key := nodeKeys + n.Name
+	found, err := etcd.Get(ctx, key)
+	if err != nil || len(found.Kvs) == 0 {
+		return err
+	}
+	codec := protobuf.NewSerializer(scheme.Scheme, scheme.Scheme)
+	var node corev1.Node
+	if _, _, err := codec.Decode(found.Kvs[0].Value, nil, &node); err != nil {
+		// The user has had Nodes stored in another way. The kubelet registers a new one.
+		_, err = etcd.Delete(ctx, key)
+		return err
+	}
+	if m, _ := member.FromNode(node.Name, node.Annotations); m.Index == n.Index {
+		return nil
+	}
+	node.APIVersion, node.Kind = "v1", "Node"
+	node.Spec.PodCIDR, node.Spec.PodCIDRs, node.Status.Addresses = "", nil, nil
+	for _, name := range append([]string{member.EndpointAnnotation}, member.Guarded...) {
+		delete(node.Annotations, name)
+	}
+	value, err := runtime.Encode(codec, &node)
+	if err == nil {
+		_, err = etcd.Put(ctx, key, string(value))
+	}
+	return err
 }

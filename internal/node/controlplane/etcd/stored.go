@@ -57,7 +57,7 @@ func prepareData(c *embed.Config, n *plan.Node) error {
 // without. etcd goes on with the files that it has open.
 func checkFiles(n *plan.Node) (r health.Report) {
 	lost := func(path string) {
-		r.Add(health.Problem("%s is gone, and etcd will not start again; save a snapshot now, on the first node, while it still has the objects", n.Folder.OnHost(path)))
+		r.Add(health.Problem("%s is gone, and etcd will not start again; save a snapshot now, on this host, while etcd still has the objects", n.Folder.OnHost(path)))
 	}
 	db, log := datadir.ToBackendFileName(nodefs.Etcd), datadir.ToWALDir(nodefs.Etcd)
 	if _, err := os.Stat(db); errors.Is(err, fs.ErrNotExist) {

@@ -36,6 +36,7 @@ func Install(ctx context.Context, n *plan.Node, api kubernetes.Interface) error 
 		installDNS(ctx, n, api),
 		ensure(ctx, api.NodeV1().RuntimeClasses(), gvisor),
 		ensureStorageClass(ctx, api),
+		ensureSharedClass(ctx, n, api),
 	)
 }
 

@@ -11,6 +11,7 @@ import (
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
 
+	"kelp/internal/contract/plan"
 	"kelp/internal/node/addon/storage"
 	"kelp/internal/node/component/client"
 )
@@ -22,12 +23,23 @@ var peerClasses = []string{"standard", "local-path", "hostpath"}
 const classWait = 2 * time.Second
 
 func ensureStorageClass(ctx context.Context, api kubernetes.Interface) error {
-	classes, err := api.StorageV1().StorageClasses().List(ctx, metav1.ListOptions{Limit: 1})
+	classes, err := api.StorageV1().StorageClasses().List(ctx, metav1.ListOptions{Limit: 1, FieldSelector: "metadata.name!=" + sharedClass})
 	if err != nil || len(classes.Items) > 0 {
 		return err // The user may have replaced the class.
 	}
 	class := storageClass("local")
 	class.Annotations = map[string]string{"storageclass.kubernetes.io/is-default-class": "true"}
+	return ensure(ctx, api.StorageV1().StorageClasses(), class)
+}
+
+const sharedClass = "shared"
+
+func ensureSharedClass(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
+	if n.SharedFolderID == "" {
+		return nil
+	}
+	class := storageClass(sharedClass)
+	class.Provisioner, class.VolumeBindingMode = storage.SharedProvisioner, new(storagev1.VolumeBindingImmediate)
 	return ensure(ctx, api.StorageV1().StorageClasses(), class)
 }
 

@@ -28,13 +28,15 @@ import (
 const (
 	maxAnswer = 8 << 20
 	maxError  = 2 << 10
+	// awayTime is how long a node that counts as away has to prove that wrong.
+	awayTime = 2 * time.Second
 )
 
 // target is a node that a command acts on.
 type target struct {
 	name string
 	addr netip.Addr
-	// away is set if the cluster has not heard from it lately.
+	// away is set if it has stopped, or the cluster has not heard from it lately.
 	away bool
 }
 
@@ -81,7 +83,7 @@ func addMembers(ctx context.Context, n *plan.Node, known map[string]target) erro
 	}
 	for _, node := range nodes.Items {
 		if m, ok := member.FromNode(node.Name, node.Annotations); ok {
-			known[m.Name] = target{m.Name, n.Addresses.IPv4.Node(m.Index), isAway(&node)}
+			known[m.Name] = target{m.Name, n.Addresses.IPv4.Node(m.Index), isAway(&node) || isMarkedAbsent(&node)}
 		}
 	}
 	return nil
@@ -112,7 +114,15 @@ var (
 )
 
 func (t target) open(ctx context.Context, transport http.RoundTripper, method, path string, body io.Reader) (io.ReadCloser, error) {
-	request, err := http.NewRequestWithContext(ctx, method, "https://"+netip.AddrPortFrom(t.addr, nodefs.NodeAPIPort).String()+path, body)
+	address := netip.AddrPortFrom(t.addr, nodefs.NodeAPIPort).String()
+	if t.away {
+		conn, err := (&net.Dialer{Timeout: awayTime}).DialContext(ctx, "tcp", address)
+		if err != nil {
+			return nil, errUnreachable
+		}
+		conn.Close()
+	}
+	request, err := http.NewRequestWithContext(ctx, method, "https://"+address+path, body)
 	if err != nil {
 		return nil, err
 	}
@@ -137,4 +147,8 @@ func isAway(node *corev1.Node) bool {
 	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionUnknown
 	})
+}
+
+func isMarkedAbsent(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == member.AbsentTaint })
 }

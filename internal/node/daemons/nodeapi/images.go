@@ -120,9 +120,7 @@ func LoadImages(ctx context.Context, n *plan.Node, names []string, archive io.Re
 			if errors.Is(err, context.Canceled) && ctx.Err() != nil {
 				err = context.Cause(ctx)
 			}
-			if err != nil {
-				result.Error = err.Error()
-			}
+			settle(result, err, !stamp.Local)
 		})
 	}
 	patience := stallTime
@@ -142,7 +140,7 @@ func RemoveImages(ctx context.Context, n *plan.Node, names []string, list io.Rea
 	}
 	stamp := newStamp(n, names)
 	defer announce(ctx, n, stamp)
-	all.Outcome, err = onEach(ctx, n, names, func(node target, result *imagereport.Loaded) (err error) {
+	all.Outcome, err = onEach(ctx, n, names, !stamp.Local, func(node target, result *imagereport.Loaded) (err error) {
 		if node.name != n.Name {
 			return node.request(ctx, http.MethodDelete, imagesPath+stampQuery(stamp), imagereport.NamesFormat.Input(all.Wanted), &result.Images)
 		}
@@ -164,7 +162,7 @@ func PullImages(ctx context.Context, n *plan.Node, names []string, list io.Reade
 	if len(names) == 0 || slices.Contains(names, n.Name) {
 		own.Images, ownErr = image.Pull(ctx, wanted)
 	}
-	return onEach(ctx, n, names, func(node target, result *imagereport.Loaded) error {
+	return onEach(ctx, n, names, false, func(node target, result *imagereport.Loaded) error {
 		if node.name != n.Name {
 			return node.request(ctx, http.MethodPost, pullPath, imagereport.NamesFormat.Input(wanted), &result.Images)
 		}
@@ -175,7 +173,7 @@ func PullImages(ctx context.Context, n *plan.Node, names []string, list io.Reade
 
 // PruneImages removes from each node its build cache, and what image.Prune does.
 func PruneImages(ctx context.Context, n *plan.Node, all bool) (imagereport.Load, error) {
-	return onEach(ctx, n, nil, func(node target, result *imagereport.Loaded) (err error) {
+	return onEach(ctx, n, nil, false, func(node target, result *imagereport.Loaded) (err error) {
 		if node.name != n.Name {
 			return node.request(ctx, http.MethodPost, fmt.Sprintf("%s?all=%t", prunePath, all), nil, result)
 		}
@@ -193,19 +191,22 @@ func readNames(list io.Reader) ([]string, error) {
 }
 
 // onEach acts on the chosen nodes at once, and reports how it went on each.
-func onEach(ctx context.Context, n *plan.Node, names []string, act func(target, *imagereport.Loaded) error) (imagereport.Load, error) {
+func onEach(ctx context.Context, n *plan.Node, names []string, repeated bool, act func(target, *imagereport.Loaded) error) (imagereport.Load, error) {
 	nodes, err := choose(ctx, n, names)
 	all := newReport(n, names, nodes)
 	var calls sync.WaitGroup
 	for i, node := range nodes {
-		calls.Go(func() {
-			if err := act(node, &all.Nodes[i].Loaded); err != nil {
-				all.Nodes[i].Error = err.Error()
-			}
-		})
+		calls.Go(func() { settle(&all.Nodes[i], act(node, &all.Nodes[i].Loaded), repeated) })
 	}
 	calls.Wait()
 	return all, err
+}
+
+// settle notes how a node fared. repeated is set for what a node's Follower makes up for.
+func settle(result *imagereport.Node, err error, repeated bool) {
+	if result.Away = repeated && errors.Is(err, errUnreachable); err != nil && !result.Away {
+		result.Error = err.Error()
+	}
 }
 
 func newReport(n *plan.Node, names []string, nodes []target) imagereport.Load {

@@ -113,7 +113,7 @@ func AdoptBuilt(ctx context.Context, n *plan.Node, list io.Reader) (imagereport.
 		return imagereport.Load{}, err
 	}
 	defer announce(ctx, n, stamp)
-	return onEach(ctx, n, nil, func(node target, result *imagereport.Loaded) (err error) {
+	return onEach(ctx, n, nil, false, func(node target, result *imagereport.Loaded) (err error) {
 		if node.name != n.Name {
 			if err = errUnreachable; !node.away {
 				err = node.request(ctx, http.MethodPost, catchUpPath, nil, &struct{}{})

@@ -1,4 +1,4 @@
-// Package devices offers the config's CDI devices to the kubelet, as a device
+// Package devices offers the config's devices to the kubelet, as a device
 // plugin for each kind. A pod asks for one as the resource VENDOR/CLASS, and
 // containerd applies the device's spec.
 package devices
@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	api "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
+	"kelp/internal/contract/config"
 	"kelp/internal/contract/nodefs"
 )
 
@@ -39,7 +40,7 @@ func (k Kinds) Offer(ctx context.Context) error {
 		count++
 		socket := fmt.Sprintf("%s/devices-%d.sock", nodefs.Run, count)
 		if err := (&plugin{kind: kind, devices: devices}).serve(ctx, socket); err != nil {
-			return fmt.Errorf("cdi.devices: offer %s to the kubelet: %w", kind, err)
+			return fmt.Errorf("offer %s to the kubelet: %w", kind, err)
 		}
 	}
 	return nil
@@ -99,6 +100,7 @@ func (p *plugin) Allocate(_ context.Context, r *api.AllocateRequest) (*api.Alloc
 	for _, container := range r.ContainerRequests {
 		var one api.ContainerAllocateResponse
 		for _, id := range container.DevicesIds {
+			id, _, _ = strings.Cut(id, config.UnitSeparator)
 			one.CdiDevices = append(one.CdiDevices, &api.CDIDevice{Name: p.kind + "=" + id})
 		}
 		all.ContainerResponses = append(all.ContainerResponses, &one)
