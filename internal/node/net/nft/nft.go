@@ -57,21 +57,6 @@ func Feed(ctx context.Context, command []string, script string, stdout io.Writer
 	return Feed(ctx, command, second, stdout)
 }
 
-// Tables lists the names of the tables of the inet family.
-func Tables(ctx context.Context) ([]string, error) {
-	var out strings.Builder
-	if err := run(ctx, []string{"nft", "list", "tables", "inet"}, "", &out); err != nil {
-		return nil, err
-	}
-	var names []string
-	for line := range strings.Lines(out.String()) {
-		if name, ok := strings.CutPrefix(strings.TrimSpace(line), "table inet "); ok {
-			names = append(names, name)
-		}
-	}
-	return names, nil
-}
-
 func run(ctx context.Context, command []string, input string, stdout io.Writer) error {
 	var stderr bytes.Buffer
 	cmd := exec.CommandContext(ctx, command[0], command[1:]...)

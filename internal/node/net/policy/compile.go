@@ -2,7 +2,7 @@ package policy
 
 import (
 	"cmp"
-	"fmt"
+	"encoding/json"
 	"net/netip"
 	"slices"
 
@@ -23,16 +23,30 @@ const (
 	egress  = networkingv1.PolicyTypeEgress
 )
 
-// ruleset is what this node enforces. It holds addresses and numbers only, so
-// no text of a user can reach nft. Its parts refer to each other by index.
+// ruleset is what this node enforces. It holds addresses, numbers and digests only, so
+// no text of a user can reach the kernel. Its parts refer to each other by index.
 type ruleset struct {
 	guards []guard
 	// policies holds the rules of one direction of each policy in use.
 	policies [][]rule
-	peers    [][]netipx.IPRange
-	// named holds, for a port's name, the pods that have it and their numbers.
-	named [][]netip.AddrPort
-	dns   []netip.Addr
+	peers    []peerSet
+	named    []namedPort
+	dns      []netip.Addr
+}
+
+// peerSet is whom a rule's peers match. Its ID stays while pods come and go.
+type peerSet struct {
+	id     string
+	blocks []netipx.IPRange
+	// selects is set if there are selectors, and addrs are of the pods that they match.
+	selects bool
+	addrs   []netip.Addr
+}
+
+// namedPort holds, for a port's name, the pods that have it and their numbers.
+type namedPort struct {
+	id    string
+	ports []netip.AddrPort
 }
 
 // guard isolates one endpoint in one direction: only what one of its policies
@@ -134,8 +148,8 @@ func (c *compiler) addPolicy(p *networkingv1.NetworkPolicy, d direction) int {
 func (c *compiler) rules(namespace string, peers []networkingv1.NetworkPolicyPeer, ports []networkingv1.NetworkPolicyPort) []rule {
 	base := rule{peers: none, named: none}
 	if len(peers) > 0 {
-		ranges := c.resolvePeers(namespace, peers)
-		base.peers = intern(&c.peers, c.peersIndex, fmt.Sprint(ranges), func() []netipx.IPRange { return ranges })
+		id := peersID(namespace, peers)
+		base.peers = intern(&c.peers, c.peersIndex, id, func() peerSet { return c.resolvePeers(id, namespace, peers) })
 	}
 	if len(ports) == 0 {
 		return []rule{base}
@@ -149,9 +163,8 @@ func (c *compiler) rules(namespace string, peers []networkingv1.NetworkPolicyPee
 			continue
 		case p.Port == nil:
 		case p.Port.Type == intstr.String:
-			r.named = intern(&c.named, c.namedIndex, fmt.Sprint(r.protocol, " ", p.Port.StrVal), func() []netip.AddrPort {
-				return c.resolvePort(p.Port.StrVal, r.protocol)
-			})
+			id := digest(r.protocol, p.Port.StrVal)
+			r.named = intern(&c.named, c.namedIndex, id, func() namedPort { return namedPort{id, c.resolvePort(p.Port.StrVal, r.protocol)} })
 		default:
 			r.first, r.last = uint16(p.Port.IntVal), uint16(*cmp.Or(p.EndPort, &p.Port.IntVal))
 		}
@@ -169,16 +182,27 @@ func intern[T any](list *[]T, index map[string]int, key string, build func() T) 
 	return i
 }
 
-func (c *compiler) resolvePeers(namespace string, peers []networkingv1.NetworkPolicyPeer) []netipx.IPRange {
-	var all netipx.IPSetBuilder
+// peersID is the same for rules that name the same peers.
+func peersID(namespace string, peers []networkingv1.NetworkPolicyPeer) string {
+	if !slices.ContainsFunc(peers, func(p networkingv1.NetworkPolicyPeer) bool { return p.PodSelector != nil && p.NamespaceSelector == nil }) {
+		namespace = ""
+	}
+	text, _ := json.Marshal(peers) // They hold nothing but strings.
+	return digest(namespace, string(text))
+}
+
+func (c *compiler) resolvePeers(id, namespace string, peers []networkingv1.NetworkPolicyPeer) peerSet {
+	found := peerSet{id: id}
+	var blocks netipx.IPSetBuilder
 	for _, peer := range peers {
 		if peer.IPBlock != nil {
-			all.AddSet(resolveBlock(peer.IPBlock))
+			blocks.AddSet(resolveBlock(peer.IPBlock))
 			continue
 		}
 		if peer.PodSelector == nil && peer.NamespaceSelector == nil {
 			continue // A kind of peer that is newer than this code.
 		}
+		found.selects = true
 		pods, namespaces := selector(cmp.Or(peer.PodSelector, &metav1.LabelSelector{})), selector(peer.NamespaceSelector)
 		for _, e := range c.endpoints {
 			inScope := e.namespace == namespace
@@ -187,14 +211,14 @@ func (c *compiler) resolvePeers(namespace string, peers []networkingv1.NetworkPo
 				inScope = known && namespaces.Matches(set)
 			}
 			if inScope && pods.Matches(e.labels) && (!e.unknown || pods.Empty()) {
-				for _, a := range e.addrs {
-					all.Add(a)
-				}
+				found.addrs = append(found.addrs, e.addrs...)
 			}
 		}
 	}
-	set, _ := all.IPSet() // It fails only for the invalid addresses that it left out.
-	return set.Ranges()
+	slices.SortFunc(found.addrs, netip.Addr.Compare)
+	set, _ := blocks.IPSet() // It fails only for the invalid addresses that it left out.
+	found.addrs, found.blocks = slices.Compact(found.addrs), set.Ranges()
+	return found
 }
 
 func selector(s *metav1.LabelSelector) labels.Selector {

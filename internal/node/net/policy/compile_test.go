@@ -32,8 +32,9 @@ func (rs ruleset) allows(p packet) bool {
 			own, other = other, own
 		}
 		match := func(r rule) bool {
-			return (r.peers == none || slices.ContainsFunc(rs.peers[r.peers], func(r netipx.IPRange) bool { return r.Contains(other) })) &&
-				(r.named == none || slices.Contains(rs.named[r.named], netip.AddrPortFrom(p.to, p.port))) &&
+			return (r.peers == none || slices.Contains(rs.peers[r.peers].addrs, other) ||
+				slices.ContainsFunc(rs.peers[r.peers].blocks, func(r netipx.IPRange) bool { return r.Contains(other) })) &&
+				(r.named == none || slices.Contains(rs.named[r.named].ports, netip.AddrPortFrom(p.to, p.port))) &&
 				(r.protocol == 0 || r.protocol == protocolNumbers[p.protocol] && r.first <= p.port && p.port <= r.last)
 		}
 		if slices.Contains(g.addrs, own) && own != other &&
@@ -91,7 +92,7 @@ func TestOddBlocks(t *testing.T) {
 		"[]":                      {CIDR: "0.0.0.0/0", Except: []string{"}; flush ruleset"}},
 	} {
 		c := compiler{cluster: &cluster{}}
-		if got := fmt.Sprint(c.resolvePeers("a", []networkingv1.NetworkPolicyPeer{{IPBlock: &block}})); got != want {
+		if got := fmt.Sprint(c.resolvePeers("", "a", []networkingv1.NetworkPolicyPeer{{IPBlock: &block}}).blocks); got != want {
 			t.Errorf("%v: got %s, want %s", block, got, want)
 		}
 	}

@@ -29,7 +29,6 @@ import (
 
 	"kelp/internal/node/net/cni"
 	"kelp/internal/node/net/cni/cnitest"
-	"kelp/internal/node/net/nft"
 )
 
 func TestMain(m *testing.M) { cnitest.Main(m) }
@@ -56,10 +55,10 @@ func must(t *testing.T, err error) {
 	}
 }
 
-func policyTables(t *testing.T) []string {
-	tables, err := nft.Tables(context.Background())
+func policyTables(t *testing.T) []int {
+	tables, err := listTables()
 	must(t, err)
-	return slices.DeleteFunc(tables, func(name string) bool { return !strings.HasPrefix(name, tablePrefix) })
+	return tables
 }
 
 // wire sends bare packets between hosts. Raw sockets need no answer and no
@@ -151,11 +150,16 @@ func TestKernelAgreesWithNaive(t *testing.T) {
 	for seed := range uint64(30) {
 		t.Log("seed", seed)
 		c := generator{rand.New(rand.NewPCG(seed, 1)), everyone}.cluster(all)
-		must(t, e.apply(t.Context(), compile(c)))
+		must(t, e.apply(compile(c)))
 		w.check(t, probes, func(p packet) bool { return slices.Contains(node, p.from) || naive(c, p) })
 		if tables := policyTables(t); len(tables) > 1 {
 			t.Fatalf("old tables remain: %v", tables)
 		}
+		// The same policies, with other labels and ports.
+		relabelled := generator{rand.New(rand.NewPCG(seed, 2)), everyone}.cluster(all)
+		relabelled.policies = c.policies
+		must(t, e.apply(compile(relabelled)))
+		w.check(t, probes, func(p packet) bool { return slices.Contains(node, p.from) || naive(relabelled, p) })
 	}
 
 	t.Log("rules that are many times the size of a transaction")
@@ -172,20 +176,20 @@ func TestKernelAgreesWithNaive(t *testing.T) {
 		ObjectMeta: metav1.ObjectMeta{Namespace: "large"},
 		Spec:       networkingv1.NetworkPolicySpec{PolicyTypes: []direction{ingress}, Ingress: []networkingv1.NetworkPolicyIngressRule{big}},
 	}}
-	must(t, e.apply(t.Context(), compile(c)))
+	must(t, e.apply(compile(c)))
 	w.check(t, packets(outside, local), func(p packet) bool { return naive(c, p) })
 
 	t.Log("a table that another hand deleted")
-	must(t, deleteTables(t.Context(), e.tables...))
+	must(t, deleteTables(e.number))
 	big.Ports[0].Port = new(intstr.FromInt(dnsPort))
 	c.policies[0].Spec.Ingress = []networkingv1.NetworkPolicyIngressRule{{Ports: big.Ports[:1]}}
-	must(t, e.apply(t.Context(), compile(c)))
-	must(t, deleteTables(t.Context(), e.tables...))
-	e.verify(t.Context())
-	must(t, e.apply(t.Context(), compile(c)))
+	must(t, e.apply(compile(c)))
+	must(t, deleteTables(e.number))
+	e.verify()
+	must(t, e.apply(compile(c)))
 	w.check(t, packets(outside, local), func(p packet) bool { return naive(c, p) })
 
-	must(t, e.apply(t.Context(), compile(&cluster{endpoints: all})))
+	must(t, e.apply(compile(&cluster{endpoints: all})))
 	if tables := policyTables(t); len(tables) > 0 {
 		t.Errorf("with no policy, packets still pass %v", tables)
 	}
@@ -245,17 +249,17 @@ func TestControllerFailsClosed(t *testing.T) {
 	expect("with no controller", friend.Host, true)
 	before := policyTables(t)
 	start()
-	await := func(what string, done func([]string) bool) {
+	await := func(what string, done func([]int) bool) {
 		t.Helper()
 		if wait.PollUntilContextTimeout(ctx, 10*time.Millisecond, cnitest.Patience, true, func(context.Context) (bool, error) { return done(policyTables(t)), nil }) != nil {
 			t.Fatalf("waiting for %s: %v", what, policyTables(t))
 		}
 	}
-	await("the table to be replaced", func(now []string) bool { return len(now) == 1 && now[0] != before[0] })
+	await("the table to be replaced", func(now []int) bool { return len(now) == 1 && now[0] != before[0] })
 	expect("after the restart", stranger.Host, false)
 
 	must(t, client.NetworkingV1().NetworkPolicies("a").Delete(ctx, "friends", metav1.DeleteOptions{}))
-	await("the table to go", func(now []string) bool { return len(now) == 0 })
+	await("the table to go", func(now []int) bool { return len(now) == 0 })
 	expect("with no policy", stranger.Host, true)
 }
 
@@ -273,7 +277,7 @@ func TestPodsThatStartTogetherAreAllGuarded(t *testing.T) {
 			Spec:       corev1.PodSpec{NodeName: cnitest.Plan.Name},
 		})
 	}
-	t.Cleanup(func() { must(t, new(enforcer).apply(context.Background(), ruleset{})) })
+	t.Cleanup(func() { must(t, new(enforcer).apply(ruleset{})) })
 	client := fake.NewClientset(objects...)
 	background(t, func(ctx context.Context) error {
 		return Run(ctx, cnitest.Plan, client, informers.NewSharedInformerFactory(client, 0))

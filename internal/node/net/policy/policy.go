@@ -114,7 +114,7 @@ func (c *controller) follow(ctx context.Context) {
 	for {
 		changed := *c.news.Load()
 		var retry <-chan time.Time
-		if err := c.sync(ctx); err != nil && ctx.Err() == nil {
+		if err := c.sync(); err != nil && ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Cannot update the network policy rules; the previous ones stay in force")
 			retry = time.After(retryDelay)
 		}
@@ -125,7 +125,7 @@ func (c *controller) follow(ctx context.Context) {
 		case <-retry:
 		case <-verify.C:
 			c.mu.Lock()
-			c.enforcer.verify(ctx)
+			c.enforcer.verify()
 			c.mu.Unlock()
 		}
 	}
@@ -135,11 +135,11 @@ func (c *controller) follow(ctx context.Context) {
 func (c *controller) admit(ctx context.Context, a cni.Attachment) error {
 	// A build's step has no Pod, and is in no namespace.
 	if a.Name == "" && a.Program == nil {
-		return c.sync(ctx)
+		return c.sync()
 	} else if err := c.catchUp(ctx, a); err != nil {
 		return err
 	}
-	return c.sync(ctx)
+	return c.sync()
 }
 
 // catchUp waits until the caches know what the pod's creator knew. Watches keep
@@ -188,7 +188,7 @@ func (c *controller) canJudge(a cni.Attachment) bool {
 
 // sync puts in force all that was known when it was called. Callers that queue
 // behind one round share the next.
-func (c *controller) sync(ctx context.Context) error {
+func (c *controller) sync() error {
 	stale := c.begun.Load()
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -200,7 +200,7 @@ func (c *controller) sync(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := c.enforcer.apply(ctx, compile(in)); err != nil {
+	if err := c.enforcer.apply(compile(in)); err != nil {
 		return err
 	}
 	c.applied = round
