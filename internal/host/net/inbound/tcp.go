@@ -39,7 +39,7 @@ func (l *listener) connect(fd int, client netip.AddrPort) bool {
 		return false
 	}
 	pool := l.pools[i]
-	inner, err := gatewayTCP.Dial(source, target)
+	inner, err := relay.HoldingACK(gatewayTCP).Dial(source, target)
 	if err == nil {
 		err = l.loop.Add(inner, relay.StreamEvents, poll.Func(nil))
 	}

@@ -45,12 +45,14 @@ type end struct {
 	readable, writable bool
 	// more means that a short read does not prove the socket empty: a FIN or an
 	// urgent mark lies ahead.
-	more     bool
-	hungUp   bool
-	heavy    bool
-	queued   bool // It has asked for another turn.
-	failed   bool
-	finished bool // All that it will send has been passed on.
+	more bool
+	// connecting holds until the handshake's last packet has been let go.
+	connecting bool
+	hungUp     bool
+	heavy      bool
+	queued     bool // It has asked for another turn.
+	failed     bool
+	finished   bool // All that it will send has been passed on.
 
 	pipe  *pipe
 	piped int
@@ -74,6 +76,11 @@ func (e *end) Ready(events uint32) {
 	}
 	e.pump()
 	e.peer.pump()
+	if e.connecting && e.writable {
+		e.connecting = false
+		// This undoes HoldingACK. It fails only where the next read or write does too.
+		_ = unix.SetsockoptInt(e.fd, unix.SOL_TCP, unix.TCP_QUICKACK, 1)
+	}
 
 	switch {
 	case !s.resetBy.IsZero():

@@ -5,6 +5,7 @@ package relay
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -29,6 +30,17 @@ func TCP(more ...sock.Option) sock.Spec {
 		func(fd int, _ bool) error { return resetOnClose(fd, 1) },
 	}, more...)}
 }
+
+// HoldingACK describes a socket that is joined while it connects. The last packet of
+// its handshake then leaves with the client's first bytes, if those have come, and the
+// server wakes once and not twice. Only Join lets that packet go: without it, the
+// server's accept waits 200 ms.
+func HoldingACK(s sock.Spec) sock.Spec {
+	s.Options = append(slices.Clip(s.Options), holdACK)
+	return s
+}
+
+var holdACK = sock.Int(unix.SOL_TCP, unix.TCP_QUICKACK, 0)
 
 func resetOnClose(fd int, on int32) error {
 	return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: on})
@@ -69,8 +81,8 @@ func NewStreams(loop *poll.Loop, bulk *Bulk) *Streams {
 // allowed is for ResetDenied, which also calls it from any loop.
 func (ss *Streams) Join(accepted, dialled int, seen uint32, allowed func() bool, done func()) {
 	s := &stream{on: ss, allowed: allowed, done: done}
-	s.ends[0] = end{fd: accepted, stream: s, peer: &s.ends[1], writable: true}
-	s.ends[1] = end{fd: dialled, stream: s, peer: &s.ends[0]}
+	s.ends[0] = end{fd: accepted, stream: s, peer: &s.ends[1], writable: true, readable: seen == 0}
+	s.ends[1] = end{fd: dialled, stream: s, peer: &s.ends[0], connecting: seen == 0}
 	if ss.loop.Add(accepted, StreamEvents, &s.ends[0]) != nil {
 		ss.loop.Drop(dialled)
 		done()
