@@ -52,7 +52,7 @@ func (a *agent) relayVXLAN(ctx context.Context, gateway *netns.Thread, from, to 
 	if err != nil {
 		return err
 	}
-	batch := relay.NewBatch()
+	batch := relay.NewBatch(loop)
 	err = loop.Add(host, unix.EPOLLIN, poll.Func(func(uint32) {
 		n, _ := batch.Read(host)
 		for i := range n {

@@ -38,7 +38,7 @@ type Server struct {
 func NewServer(loop *poll.Loop, policy *access.Policy, owners *Owners, refusals *refusal.Log, bulk *relay.Bulk, pools ...*quota.Pool) *Server {
 	return &Server{
 		loop: loop, policy: policy, refusals: refusals, pools: pools, owners: owners,
-		streams: relay.NewStreams(loop, bulk), batch: relay.NewBatch(),
+		streams: relay.NewStreams(loop, bulk), batch: relay.NewBatch(loop),
 		flows: relay.NewFlows(loop, pools[0], func(s udpSockets) { loop.Drop(s.inner.FD) }),
 	}
 }

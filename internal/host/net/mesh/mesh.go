@@ -72,7 +72,7 @@ func Main(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("only kelp up can start the mesh: %w", err)
 	}
-	cores, lookout := newCores(runtime.GOMAXPROCS(1), runtime.GOMAXPROCS, loadMeter()), new(lookout)
+	cores, lookout := newCores(runtime.GOMAXPROCS(1), runtime.GOMAXPROCS, loadMeter()), newLookout()
 	members, err := s.Mesh.Peers.Load()
 	if err != nil {
 		slog.Warn("the mesh starts with no other nodes, until the cluster names them", "error", err)

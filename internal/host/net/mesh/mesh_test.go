@@ -137,7 +137,7 @@ func TestLinkTakesOnlyWhatIsForTheNode(t *testing.T) {
 	defer unix.Close(fds[1])
 	defer unix.Close(fds[0])
 	s := settings("192.0.2.1:1")
-	l, err := newLink(socket(fds[0]), newCores(1, nil, nil), new(lookout), s.Spec, newPeers(s, nil))
+	l, err := newLink(socket(fds[0]), newCores(1, nil, nil), newLookout(), s.Spec, newPeers(s, nil))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -3,8 +3,10 @@ package mesh
 import (
 	"errors"
 	"os"
+	"runtime"
 	"sync"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -17,6 +19,8 @@ const (
 	batchSize = 16
 	// batchWeight ends a batch of large packets, which then stays in a core's cache.
 	batchWeight = 32
+	// spinTime is enough for a near node to answer, though its mesh is asleep.
+	spinTime = 200 * time.Microsecond
 )
 
 // reader gathers a socket's packets into batches for WireGuard.
@@ -88,6 +92,8 @@ type lookout struct {
 	spinner poll.Spinner
 }
 
+func newLookout() *lookout { return &lookout{spinner: poll.Spinner{Limit: spinTime}} }
+
 func (l *lookout) streaming() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -97,6 +103,9 @@ func (l *lookout) streaming() {
 // spin reports whether a packet has come to s. If one comes to the other socket, Go's
 // poller finds that at once.
 func (l *lookout) spin(s socket) bool {
+	// Now and then Go resumes a goroutine ahead of those that it gave way to, and a
+	// packet that WireGuard still holds must not wait for the spin.
+	runtime.Gosched()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	found := l.spinner.Spin(func() bool {

@@ -39,7 +39,7 @@ func HostAllowsPing() bool {
 }
 
 func startPing(c Config, loop *poll.Loop) (_ *ping, err error) {
-	p := &ping{Config: c, loop: loop, batch: relay.NewBatch(), flows: relay.NewFlows(loop, c.Flows, loop.Drop)}
+	p := &ping{Config: c, loop: loop, batch: relay.NewBatch(loop), flows: relay.NewFlows(loop, c.Flows, loop.Drop)}
 	if p.toNode, err = newInjector(c); err != nil {
 		return nil, err
 	}

@@ -42,7 +42,7 @@ type udpSockets struct {
 type udpFlow = relay.Flow[udpSockets]
 
 func startUDP(c Config, loop *poll.Loop) (_ *udp, err error) {
-	u := &udp{Config: c, loop: loop, batch: relay.NewBatch()}
+	u := &udp{Config: c, loop: loop, batch: relay.NewBatch(loop)}
 	u.flows = relay.NewFlows(loop, c.Flows, func(s udpSockets) {
 		loop.Drop(s.inner.FD)
 		loop.Drop(s.outer.FD)

@@ -14,6 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// spinTime is enough for a program on the same host or a near one to answer.
+const spinTime = 100 * time.Microsecond
+
 // Handler acts on a descriptor's epoll events.
 type Handler interface{ Ready(events uint32) }
 
@@ -50,7 +53,7 @@ func New() (*Loop, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make an event loop: %w", err)
 	}
-	l := &Loop{epoll: epoll, now: time.Now()}
+	l := &Loop{epoll: epoll, now: time.Now(), spinner: Spinner{Limit: spinTime}}
 	if l.wake, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err == nil {
 		err = l.Add(l.wake, unix.EPOLLIN, Func(l.runPosted))
 	}

@@ -8,10 +8,6 @@ import (
 )
 
 const (
-	// spinTime is the longest that a Spinner stays awake for an event.
-	spinTime = 100 * time.Microsecond
-	// briskGap is the longest time between two waits of a quick exchange.
-	briskGap = 2 * spinTime
 	// wakeTime is about what an event saves if it finds the thread awake.
 	wakeTime = 10 * time.Microsecond
 	// trialTime is what each wait of a quick exchange may lose to spinning in vain.
@@ -27,8 +23,12 @@ const (
 // take longer than the work does. It spins only while events follow each other closely,
 // and only while that has saved more time than it has lost. So it costs nothing with
 // sparse traffic, and little with a distant peer or on a machine that has no core to
-// spare. The zero value is ready for use, by one goroutine at a time.
+// spare. It is for one goroutine at a time.
 type Spinner struct {
+	// Limit is the longest that it stays awake for an event. The waits of a quick
+	// exchange begin within twice that of each other.
+	Limit time.Duration
+
 	last    time.Time
 	balance time.Duration
 }
@@ -44,7 +44,7 @@ func (s *Spinner) Spin(ready func() bool) bool {
 		if found && first {
 			return true // No wait would have slept.
 		}
-		if took := time.Since(began); found || took > spinTime {
+		if took := time.Since(began); found || took > s.Limit {
 			s.settle(took)
 			return found
 		}
@@ -59,7 +59,7 @@ func (s *Spinner) Streaming() { s.balance = min(s.balance, -streamDebt) }
 
 func (s *Spinner) worthwhile(now time.Time) bool {
 	gap := now.Sub(s.last)
-	if s.last = now; gap > briskGap {
+	if s.last = now; gap > 2*s.Limit {
 		return false
 	}
 	s.balance = min(s.balance+trialTime, maxCredit)
@@ -67,7 +67,7 @@ func (s *Spinner) worthwhile(now time.Time) bool {
 }
 
 func (s *Spinner) settle(took time.Duration) {
-	if took <= spinTime {
+	if took <= s.Limit {
 		s.balance += wakeTime
 	} else {
 		s.balance = max(s.balance-took, -maxDebt)

@@ -21,7 +21,7 @@ func (s *Spinner) spins(gap time.Duration, took func(wait int) time.Duration) fl
 func TestSpinnerSpinsOnlyWhereThatPays(t *testing.T) {
 	const quick, vain = spinTime / 4, spinTime + 1
 	always := func(d time.Duration) func(int) time.Duration { return func(int) time.Duration { return d } }
-	var s Spinner
+	s := Spinner{Limit: spinTime}
 	for _, c := range []struct {
 		name        string
 		gap         time.Duration
@@ -30,7 +30,7 @@ func TestSpinnerSpinsOnlyWhereThatPays(t *testing.T) {
 	}{
 		{"sparse traffic", time.Millisecond, always(quick), 0, 0},
 		{"a quick exchange", spinTime / 2, always(quick), 1, 1},
-		{"a distant peer", briskGap, always(vain), 0, 0.01},
+		{"a distant peer", 2 * spinTime, always(vain), 0, 0.01},
 		{"a machine with no core to spare", spinTime, always(4 * time.Millisecond), 0, 0.001},
 		{"a quick exchange that pauses now and then", spinTime / 2, func(i int) time.Duration { return map[bool]time.Duration{true: vain, false: quick}[i%100 == 0] }, 0.9, 1},
 	} {

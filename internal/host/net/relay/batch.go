@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"kelp/internal/host/net/poll"
 	"kelp/internal/host/net/sock"
 )
 
@@ -43,6 +44,7 @@ type control struct {
 
 // Batch is the datagrams of one read. One serves all the sockets of a loop.
 type Batch struct {
+	loop      *poll.Loop
 	data      []byte
 	in, out   [BatchSize]message
 	slots     [BatchSize]unix.Iovec
@@ -55,8 +57,8 @@ type Batch struct {
 }
 
 // NewBatch makes a batch. Only the pages that datagrams reach take memory.
-func NewBatch() *Batch {
-	b := &Batch{data: make([]byte, BatchSize*maxDatagram), lastCount: BatchSize}
+func NewBatch(loop *poll.Loop) *Batch {
+	b := &Batch{loop: loop, data: make([]byte, BatchSize*maxDatagram), lastCount: BatchSize}
 	for i := range b.in {
 		b.slots[i].Base = &b.data[i*maxDatagram]
 		b.slots[i].SetLen(maxDatagram)
@@ -75,6 +77,9 @@ func (b *Batch) Read(fd int) (int, error) {
 	n, errno := messages(unix.SYS_RECVMMSG, fd, b.in[:])
 	if b.lastCount = max(n, 0); errno != 0 {
 		return 0, errno
+	}
+	if n > 1 {
+		b.loop.Streaming()
 	}
 	return n, nil
 }

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"kelp/internal/host/net/poll"
 	"kelp/internal/host/net/sock"
 )
 
@@ -33,7 +34,7 @@ func TestBatchKeepsDatagramsApart(t *testing.T) {
 	}
 	sender, middle, receiver := listen(), listen(), listen()
 	out := &Outlet{FD: middle, From: netip.MustParseAddr("127.0.0.7"), To: sock.Local(receiver)}
-	relayed, arrived, joined := NewBatch(), NewBatch(), false
+	relayed, arrived, joined := NewBatch(new(poll.Loop)), NewBatch(new(poll.Loop)), false
 	random, sizes := rand.New(rand.NewPCG(3, 4)), []int{0, 1, 64, 1100, maxSegment, maxSegment + 1}
 	for range 100 {
 		var sent [][]byte
