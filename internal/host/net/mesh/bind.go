@@ -38,6 +38,10 @@ func OpenUDP(endpoint netip.AddrPort) (*os.File, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("listen for other nodes on UDP port %d: %w", endpoint.Port(), err)
 	}
+	// Go's poller watches a file that does not block, so each datagram would wake the keeper too.
+	if err := unix.SetNonblock(fd, false); err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
 	return os.NewFile(uintptr(fd), "bind"), nil
 }
 

@@ -6,7 +6,12 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -82,6 +87,24 @@ func TestPublishedPortSendsWholeBurstsToAnotherNode(t *testing.T) {
 	conn := must(a.dial(a.user, "tcp", anyone, at(loopback4, 8080)))(t)
 	if _, size := a.upload(b, conn, 64<<20); size < 16<<10 {
 		t.Errorf("the packets have %d bytes on average", size)
+	}
+}
+
+func TestMeshDoesNotWakeTheKeeper(t *testing.T) {
+	a, _ := startMeasuredMesh(t)
+	keeper, meshProcess := a.host.ProcDir(a.signal(keeperWord, 0)), a.host.ProcDir(a.signal(mesh.Entry, 0))
+	// These are the mesh's UDP socket and its link.
+	for _, fd := range []string{"/fd/3", "/fd/4"} {
+		inode := fmt.Sprintf(" ino:%x ", must(os.Stat(meshProcess+fd))(t).Sys().(*syscall.Stat_t).Ino)
+		watches := func(process string) bool {
+			return slices.ContainsFunc(must(filepath.Glob(process+"/fdinfo/*"))(t), func(path string) bool {
+				info, _ := os.ReadFile(path) // The descriptor may have closed.
+				return strings.Contains(string(info), inode)
+			})
+		}
+		if watches(keeper) || !watches(meshProcess) {
+			t.Errorf("%s is in an epoll set of the keeper's: %t, and of the mesh's: %t", fd, watches(keeper), watches(meshProcess))
+		}
 	}
 }
 
