@@ -134,6 +134,12 @@ func (l *lab) try(ctx context.Context, t trial, c contender) (_ outcome, _ time.
 	if err = errors.Join(err, l.near.Host.Sysctl(buffers)); err != nil {
 		return outcome{}, 0, err
 	}
+	// kelp takes a busy pod's session back to the usual weight, and nothing does that to the peers'.
+	if c.name == "kelp" {
+		if err := l.inheritPriority(); err != nil {
+			return outcome{}, 0, err
+		}
+	}
 	time.Sleep(20 * time.Millisecond) // The last load's queues run dry.
 	before := processes.CPUTime()
 	o, err := l.ask(ctx, client, job{Load: t.load, Target: target, Length: length})
