@@ -88,7 +88,7 @@ $(TOOLS)/gotestsum: FORCE
 
 # After a change of go.mod, this gives these tools the same versions, unless they need later ones.
 sync-tools:
-	for tool in test/tools/helm test/tools/kube-state-metrics; do \
+	for tool in test/tools/helm test/tools/kube-state-metrics test/conformance/gateway; do \
 		shared=$$({ go mod edit -print; go mod edit -C $$tool -print; } | awk '$$2 ~ /^v/ { print $$1 }' | sort | uniq -d) && \
 		go mod edit -C $$tool $$(go list -m -f '-require={{.Path}}@{{(or .Replace .).Version}}' $$shared) && \
 		go mod tidy -C $$tool || exit; \

@@ -35,7 +35,8 @@ image_programs := agnhost nonewprivs sample-apiserver etcd
 kubelet_programs := e2e_node.test $(image_programs)
 wider_programs := e2e.test $(image_programs) regression-issue-74839 coredns hostpathplugin
 cri_programs := critest.test nonewprivs
-suite_programs = $(addprefix $(SUITE_BIN)/,ginkgo pause $(or $($(1)_programs),e2e.test $(image_programs)))
+gateway_programs := gateway.test echo-basic coredns
+suite_programs = $(addprefix $(SUITE_BIN)/,$(if $(filter-out gateway,$(1)),ginkgo pause) $(or $($(1)_programs),e2e.test $(image_programs)))
 
 run_suite = go run -exec '$(SUDO) $(WITH_TOOLS) $(GO_ENV)' ./test/conformance \
 	-kubernetes "$$(go list -m -f '{{.Dir}}' k8s.io/kubernetes)"

@@ -160,3 +160,15 @@ func TestTheSuitesAreOfKelpsKubernetes(t *testing.T) {
 		t.Errorf("kelp has %q, and the suites %q", ours, theirs)
 	}
 }
+
+func TestGatewayOutcomes(t *testing.T) {
+	got := gatewayOutcomes(`=== RUN   TestConformance/Unfinished
+--- FAIL: TestConformance (9.00s)
+    --- PASS: TestConformance/Good (1.50s)
+    --- FAIL: TestConformance/Bad (2.00s)
+        --- PASS: TestConformance/Bad/part (0.00s)
+`, "v1")
+	if len(got) != 2 || got[0].result != (result{Name: "Good", State: passed, Seconds: 1.5, Kelp: "v1"}) || got[1].Name != "Bad" || got[1].State != failed {
+		t.Errorf("got %+v", got)
+	}
+}

@@ -19,9 +19,12 @@ import (
 func (b *testbed) pushImages(ctx context.Context) error {
 	k := &kitchen{ctx: ctx, programs: b.programs, sources: filepath.Join(b.kubernetes, "test", "images")}
 	var all []images.Image
-	if b.suite.program == critest {
+	switch b.suite.program {
+	case critest:
 		all = k.criImages()
-	} else {
+	case gateway:
+		all = k.gatewayImages()
+	default:
 		// The tags change with each version of Kubernetes.
 		refs, err := b.command(ctx, string(b.suite.program), "--list-images").Output()
 		if err != nil {

@@ -39,7 +39,8 @@ func parseIsolation(s string) (isolation, error) {
 }
 
 // exclusions are the tests that cannot run in some modes. The mode "" has those of the
-// wider suite that no rootless node can run. Such a test would wait for minutes and fail, or pass with a pod that is not isolated.
+// wider suite that no rootless node can run, and those that Traefik fails in any cluster. Such a test
+// would wait for minutes and fail, or pass with a pod that is not isolated.
 var exclusions = []struct {
 	// words are parts of the tests' names.
 	words []string
@@ -62,6 +63,10 @@ var exclusions = []struct {
 		[]string{"MutableCSINodeAllocatableCount", "Volume metrics PVC ", "Volume metrics Ephemeral "}, []isolation{""},
 		"It needs the images of the hostpath CSI driver and its sidecars, which are not built here.",
 	},
+	// These are newer than the version of Gateway API for which this Traefik was built and reported.
+	{[]string{"GatewayListenerUnsupportedProtocol"}, []isolation{""}, "Traefik rejects a whole Gateway for one listener that it does not support."},
+	{[]string{"HTTPRouteMultipleGateways"}, []isolation{""}, "Traefik serves all Gateways at one address, so it cannot tell their routes apart."},
+	{[]string{"HTTPRouteNoBackendRefs"}, []isolation{""}, "Traefik answers 503 for a rule with no backend, and the test expects 500."},
 }
 
 // rulesOut says why the named test cannot run in this mode, or returns "".

@@ -16,9 +16,10 @@ const (
 	e2e     program = "e2e.test"
 	e2eNode program = "e2e_node.test"
 	critest program = "critest.test"
+	gateway program = "gateway.test"
 )
 
-// inNode reports whether the program needs the node's sockets and files.
+// inNode reports whether the program needs the node's sockets, files or network.
 func (p program) inNode() bool { return p != e2e }
 
 // test is one of a program's tests, and the source file that declares it.
@@ -67,6 +68,7 @@ var suites = []suite{
 		return nodeConformance(t) && strings.Contains(t.File, "/e2e_node/")
 	}},
 	{name: "cri", program: critest, nodes: 1, procs: 4, blocks: 32, wants: func(t test) bool { return !t.has("benchmark") }},
+	{name: "gateway", program: gateway, nodes: 1, procs: 4, wants: func(test) bool { return true }},
 	{name: sliceSuite, program: e2e, nodes: 2, procs: 4, wants: func(t test) bool {
 		return slices.Contains(sliceNames, t.Name)
 	}},

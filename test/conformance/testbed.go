@@ -112,10 +112,10 @@ func (b *testbed) furnish(ctx context.Context) error {
 		b.user.WriteFile("ca.crt", b.registry.CA, 0o644),
 		b.user.WriteFile("kelp.yaml", config, 0o644),
 	)
-	for _, name := range []string{"ginkgo", string(b.suite.program)} {
-		errs = append(errs, b.install(filepath.Join(b.programs, name), "."))
+	if b.suite.program != gateway {
+		errs = append(errs, b.install(filepath.Join(b.programs, "ginkgo"), "."))
 	}
-	return errors.Join(errs...)
+	return errors.Join(append(errs, b.install(filepath.Join(b.programs, string(b.suite.program)), "."))...)
 }
 
 // install copies a program to a folder below work.
@@ -167,6 +167,9 @@ func (b *testbed) ginkgo(ctx context.Context, out io.Writer, flags, programFlags
 }
 
 func (b *testbed) list(ctx context.Context) (listing, error) {
+	if b.suite.program == gateway {
+		return b.listGateway(ctx)
+	}
 	r, err := b.ginkgo(ctx, io.Discard, []string{"--dry-run"}, nil)
 	return r.listing(), err
 }
@@ -177,8 +180,13 @@ func (b *testbed) test(ctx context.Context, description string, names []string) 
 	if err != nil {
 		return nil, err
 	}
+	version, _, _ = strings.Cut(version, "\n")
+	version = strings.Join(strings.Fields(version), " ")
 	if err := b.pushImages(ctx); err != nil {
 		return nil, err
+	}
+	if b.suite.program == gateway {
+		return b.testGateway(ctx, names, version)
 	}
 	programFlags, err := b.programFlags(ctx)
 	if err != nil {
@@ -186,8 +194,7 @@ func (b *testbed) test(ctx context.Context, description string, names []string) 
 	}
 	procs := strconv.Itoa(min(b.procs, len(names)))
 	r, err := b.ginkgo(ctx, os.Stdout, []string{"--procs=" + procs, "--focus=" + focus(description, names)}, programFlags)
-	version, _, _ = strings.Cut(version, "\n")
-	return r.outcomes(strings.Join(strings.Fields(version), " ")), err
+	return r.outcomes(version), err
 }
 
 // programFlags tell the suite's program where the cluster is.
