@@ -4,12 +4,16 @@ package e2e
 
 import (
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"regexp"
+	"slices"
 	"strconv"
 	"testing"
+
+	"kelp/test/testhost"
 )
 
 // forwardedPod listens only on its loopback. At 7001 it is slow to read, and answers
@@ -51,4 +55,10 @@ func TestGVisorPortForward(t *testing.T) {
 			forward.await("127.0.0.1:7003: connect: connection refused")
 		})
 	}
+	waitFor(t, func() error {
+		if slices.ContainsFunc(s.processes(), func(p testhost.Process) bool { return slices.Contains(p.Args, "--exec-fd=3") }) {
+			return errors.New("the process that forwards ports is still there")
+		}
+		return nil
+	})
 }

@@ -23,6 +23,7 @@ import (
 type gvisorForwarder struct {
 	// Runtime is nil, since the server is given no request but port-forward.
 	streaming.Runtime
+	sandboxes gvisor.Forwarder
 
 	mu sync.Mutex
 	// server is made at the first use.
@@ -73,6 +74,6 @@ func (f *gvisorForwarder) serve() (streaming.Server, error) {
 }
 
 // PortForward implements streaming.Runtime.
-func (*gvisorForwarder) PortForward(ctx context.Context, sandbox string, port int32, stream io.ReadWriteCloser) error {
-	return gvisor.Forward(ctx, sandbox, port, stream)
+func (f *gvisorForwarder) PortForward(_ context.Context, sandbox string, port int32, stream io.ReadWriteCloser) error {
+	return f.sandboxes.Forward(sandbox, port, stream)
 }

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 
 	"github.com/containerd/containerd/api/types"
 	"github.com/containerd/typeurl/v2"
@@ -32,7 +31,7 @@ const (
 )
 
 // Main runs one step: info, fit ID BUNDLE, or release ID. In a sandbox, it runs
-// follow, with three words for each share, or dial PORT.
+// follow, with three words for each share, or dial.
 func Main(ctx context.Context, args []string, stdout io.Writer) error {
 	switch {
 	case len(args) == 1 && args[0] == "info":
@@ -42,8 +41,8 @@ func Main(ctx context.Context, args []string, stdout io.Writer) error {
 		return errors.Join(forgetHolders(ctx, "."), idledger.Ledger(nodefs.IDs).Release(ctx, ownerOf(args[1])))
 	case len(args)%3 == 1 && args[0] == "follow":
 		return follow(ctx, args[1:], stdout)
-	case len(args) == 2 && args[0] == "dial":
-		return dial(args[1], os.Stdin, stdout)
+	case len(args) == 1 && args[0] == "dial":
+		return serveRequests()
 	case len(args) == 3 && args[0] == "fit":
 		n, err := plan.Load()
 		if err != nil {
