@@ -188,6 +188,6 @@ func TestNetFaults(t *testing.T) {
 		}
 		awaitAnswer(s.t, web, router, netWhoamiPort, far.Name, moved)
 		awaitAnswer(s.t, far, moved, 80, "web", router)
-		s.eventually("kubectl get service web -o jsonpath='{.status.loadBalancer.ingress[*].ip}'", moved.String())
+		s.eventually("kelp status -o json | jq -r '.ports[].url'", "http://"+moved.String()+":80\n")
 	})
 }
