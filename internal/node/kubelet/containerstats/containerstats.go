@@ -80,6 +80,10 @@ func (r *Reader) Read(ctx context.Context, containerd *grpc.ClientConn) (map[str
 		}
 		info := entry(box.pod, c.Id, specOf(status, sample), sample)
 		infos[info.Name] = info
+		// A cgroup has a weight, from which the shares cannot be worked out again.
+		if pod := infos[box.pod]; pod != nil && info.Spec.HasCpu {
+			pod.Spec.Cpu.Limit += info.Spec.Cpu.Limit
+		}
 	}
 	return infos, ctx.Err()
 }
