@@ -69,14 +69,19 @@ func TestProgramsSizeThemselves(t *testing.T) {
 			}
 			s := newCluster(t, c.cluster)
 			for _, m := range c.modes {
-				t.Run(m.name, func(t *testing.T) { s.in(t).sizesPrograms(m) })
+				t.Run(m.name, func(t *testing.T) { s.in(t).sizesPrograms(m, true) })
 			}
+			// A node without the hierarchies of cgroup v1 does as on a host with cgroup v2. Java 17 would
+			// still find version 1 in this kernel's /proc/cgroups.
+			s.run("kelp shell -- sh -c 'for dir in /run/cgroup-v1/*; do [ ! -e $dir ] || umount $dir; done'")
+			t.Run("cgroup v2", func(t *testing.T) { s.in(t).sizesPrograms(noIsolation, false) })
 		})
 	}
 }
 
-func (s terminal) sizesPrograms(m mode) {
+func (s terminal) sizesPrograms(m mode, oldJVM bool) {
 	const cores, java = "cores=%d", "heap=fits memory=%dMi cores=%d"
+	const debianJVM = "Debian's JVM"
 	// A gVisor pod keeps the number of cores with which it has started.
 	grown := 2
 	if m.name == "gvisor" {
@@ -89,10 +94,13 @@ containers: [{name: c, image: registry.test/sized:1, command: [sh, -c, 'exec %s'
 			m.spec, command, small("500m", "256Mi")))
 	}
 	for _, p := range []struct{ name, command, before, after string }{
-		{"Debian's JVM", "/usr/lib/jvm/default-java/bin/java -cp / Sized", fmt.Sprintf(java, 256, 1), fmt.Sprintf(java, 512, grown)},
+		{debianJVM, "/usr/lib/jvm/default-java/bin/java -cp / Sized", fmt.Sprintf(java, 256, 1), fmt.Sprintf(java, 512, grown)},
 		{"conda-forge's JVM", "/jdk/lib/jvm/bin/java -cp / Sized", fmt.Sprintf(java, 256, 1), fmt.Sprintf(java, 512, grown)},
 		{"Go", "sized", fmt.Sprintf(cores, 1), fmt.Sprintf(cores, grown)},
 	} {
+		if p.name == debianJVM && !oldJVM {
+			continue
+		}
 		s.t.Run(p.name, func(t *testing.T) {
 			s := s.in(t)
 			start(s, p.command)

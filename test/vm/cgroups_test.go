@@ -157,6 +157,31 @@ func restart(s login, component string) {
 	s.eventually(field + `$state == "running" and .pid != ` + pid + "'")
 }
 
+// TestLimitsWithoutCgroups has the two kinds of cgroup v2 in which a node can have no subtree.
+func TestLimitsWithoutCgroups(t *testing.T) {
+	root := asRoot(t)
+	s := newUser(root, "liz")
+	const sees = "cd /sys/fs/cgroup; echo $(cat memory.max cgroup.controllers) $(stat -f -c %t /sys/fs/cgroup) $(ls | grep -c cgroup.procs)"
+	s.run("systemd-run --user --scope -q -p MemoryMax=3G "+up+" 2>&1", "pods run without cgroups")
+	s.loadImage()
+	k := s.kube()
+	k.apply(pod("limited", "", limited))
+	step(s, k, "the cgroup has files for memory", func(s login, k kube) {
+		defer s.run("kelp down")
+		k.awaitReady("limited")
+		k.equals(in("limited", sees), fmt.Sprint(64<<20, " cpuset cpu memory 63677270 1"))
+		resize(k, "300m", 96)
+	})
+	step(s, k, "it has none", func(s login, k kube) {
+		defer s.run("kelp down")
+		root.run("rm -f /run/join; mkfifo -m 666 /run/join; setsid -f sh -c 'cat /run/join >/sys/fs/cgroup/cgroup.procs' >/dev/null 2>&1")
+		s.run("exec 2>&1; echo $$ >/run/join; until grep -qx 0::/ /proc/$$/cgroup; do sleep 1; done; XDG_RUNTIME_DIR=~ exec "+up, "pods run without cgroups")
+		k.awaitReady("limited")
+		k.equals(in("limited", sees), fmt.Sprint(96<<20, " cpuset cpu memory 63677270 0"))
+		checkOOM(k)
+	})
+}
+
 // TestSingleID has cgroups for a user with no subordinate IDs.
 func TestSingleID(t *testing.T) {
 	root := asRoot(t)

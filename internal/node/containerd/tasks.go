@@ -33,6 +33,7 @@ import (
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
 	"kelp/internal/node/runtime/gvisor"
+	"kelp/internal/node/runtime/intercept"
 	"kelp/internal/node/runtime/limits"
 	"kelp/internal/node/runtime/monitor"
 	"kelp/internal/node/runtime/priority"
@@ -47,10 +48,7 @@ const podNamespace = "k8s.io"
 // monitorTasks puts the node's monitor between CRI and the shims, which assume cgroups.
 func monitorTasks(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) {
 	wrap(uri(plugins.ServicePlugin, services.TasksService), func(ic *plugin.InitContext, upstream tasks.TasksClient) (any, error) {
-		var warning health.Report
-		if err := limits.MountHierarchies(); err != nil {
-			warning = health.Warning("a JVM will not see its memory limit, since the node cannot mount the host's cgroup v1: %v; set -Xmx", err)
-		}
+		v1Err := limits.MountHierarchies()
 		db, dbErr := single[*metadata.DB](ic, plugins.MetadataPlugin)
 		publisher, eventsErr := single[events.Publisher](ic, plugins.EventPlugin)
 		node, err := limits.ThisNode()
@@ -68,11 +66,24 @@ func monitorTasks(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) {
 		}
 		supervisor.AddCheck("the monitor of containers", func(ctx context.Context) health.Report {
 			report := m.Check(ctx)
-			report.Add(warning)
+			report.Add(checkVisibility(node, v1Err))
 			return report
 		})
 		return monitoredTasks{upstream, m, metadata.NewContainerStore(db)}, m.ServePauses(ctx, nodefs.MonitorSocket)
 	})
+}
+
+// checkVisibility says so if the host keeps a JVM from finding its memory limit.
+func checkVisibility(node limits.Node, v1Err error) health.Report {
+	const unseen = "%s will not see its memory limit, since %s (%v); give it -Xmx"
+	if v1Err != nil {
+		return health.Warning(unseen, "a JVM", "the node cannot mount the host's cgroup v1", v1Err)
+	} else if !node.CoversV2() {
+		return health.Report{}
+	} else if err := intercept.Available(); err != nil {
+		return health.Warning(unseen, "a recent JVM", "kelp's cgroup has no memory controller and pods can have no seccomp listener", err)
+	}
+	return health.Report{}
 }
 
 // monitoredTasks is containerd's task service, with the monitor told of each of the pods' containers.

@@ -46,19 +46,23 @@ type Listener struct {
 
 // Listen changes the profile in linux to ask for the features' calls at a socket
 // at path, and answers them until Close. A call goes to the features in their
-// order. The tracer keeps signals from interrupting those calls.
+// order. The tracer keeps signals from interrupting those calls. Without one, a call
+// can fail with EINTR, and every Call is ByRuntime.
 func Listen(ctx context.Context, path string, linux *specs.Linux, t *tracer.Tracer, features ...Feature) (*Listener, error) {
-	if tracer.Allowed() {
+	var asked []Syscall
+	if t != nil {
+		asked = Execs()
+	}
+	if t != nil && tracer.Allowed() {
 		features = append(slices.Clip(features), signalGuard(ctx, t, features))
 	}
 	l := &Listener{features: map[int][]Feature{}}
-	var asked []Syscall
 	for _, f := range features {
 		for _, call := range f.Calls {
 			l.features[call.Number], asked = append(l.features[call.Number], f), append(asked, call)
 		}
 	}
-	profile, err := asking(linux.Seccomp, slices.Concat(execs, asked), path)
+	profile, err := asking(linux.Seccomp, asked, path)
 	if err != nil {
 		return nil, err
 	}

@@ -38,6 +38,20 @@ func Run(ctx context.Context, cmd *exec.Cmd, feature Feature, started func()) er
 	return <-ended
 }
 
+// Available returns an error if no container can have a listener. The kernel allows a
+// process only one, and a sandbox around kelp, such as WSL's, may have taken that.
+func Available() error {
+	tried := make(chan error)
+	netns.Go(func() {
+		f, err := install(nil)
+		if err == nil {
+			f.Close()
+		}
+		tried <- err
+	})
+	return <-tried
+}
+
 // install has this thread's calls wait for the filter that it returns.
 func install(calls []Syscall) (filter, error) {
 	const numberOffset, archOffset = 0, 4

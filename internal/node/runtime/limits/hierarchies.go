@@ -88,3 +88,11 @@ func ThisNode() (Node, error) {
 
 // Controls reports whether the kernel enforces a controller's limits.
 func (n Node) Controls(controller string) bool { return slices.Contains(n.Controllers, controller) }
+
+// hasMemoryFiles reports whether a container's cgroup has files for memory to mount over.
+func (n Node) hasMemoryFiles() bool {
+	return n.Controls(cgroup.Memory) || len(n.Controllers) == 0 && slices.Contains(n.Files, "memory.max")
+}
+
+// CoversV2 reports whether programs look for cgroup v2, and find a folder of plain files in its place.
+func (n Node) CoversV2() bool { return len(n.Hierarchies) == 0 && !n.hasMemoryFiles() }

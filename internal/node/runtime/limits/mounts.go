@@ -60,9 +60,9 @@ func hasOwnSys(s *specs.Spec, path string) bool {
 }
 
 // Mount gives a container that runc or crun runs the files for what the kernel does
-// not enforce. The spec must still have its limits. Mount reports whether a
-// program would now have to be told that /sys/fs/cgroup is of cgroup v2.
-func Mount(s *specs.Spec, bundle string, n Node) (disguised bool, _ error) {
+// not enforce. The spec must still have its limits. Mount reports whether the files
+// cover a mount of cgroup v2 that programs look for.
+func Mount(s *specs.Spec, bundle string, n Node) (covered bool, _ error) {
 	if spec.IsSandbox(s) || n.Controls(cgroup.CPU) && n.Controls(cgroup.Memory) {
 		return false, nil
 	}
@@ -82,7 +82,7 @@ func Mount(s *specs.Spec, bundle string, n Node) (disguised bool, _ error) {
 	case n.Controls(cgroup.Memory):
 		// A JVM reads no memory limit unless the CPU controller is there too.
 		l.show(v2+"cgroup.controllers", cgroup.Mount+"/cgroup.controllers")
-	case len(n.Controllers) == 0 && slices.Contains(n.Files, "memory.max"):
+	case n.hasMemoryFiles():
 		// The real folder stays, since a JVM and .NET ask for its type. No file can be added to it.
 		for _, name := range n.Files {
 			if contents[v2+name] != nil {
@@ -98,9 +98,9 @@ func Mount(s *specs.Spec, bundle string, n Node) (disguised bool, _ error) {
 			l.bind(filepath.Join(hierarchiesDir, controller), cgroup.Mount+"/"+controller)
 			l.show(v1, cgroup.Mount+"/"+controller)
 		}
-		disguised = len(n.Hierarchies) == 0
+		covered = n.CoversV2()
 	}
-	return disguised, l.apply(s, n)
+	return covered, l.apply(s, n)
 }
 
 // MountInSandbox gives a gVisor container that has a memory limit the files for that.

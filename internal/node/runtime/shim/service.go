@@ -107,10 +107,13 @@ func (s *service) Create(ctx context.Context, r *taskapi.CreateTaskRequest) (_ *
 		}
 	}()
 	s.keepCPUs(config)
-	if _, err := limits.Mount(config, r.Bundle, s.limits); err != nil {
+	var features []intercept.Feature
+	if covered, err := limits.Mount(config, r.Bundle, s.limits); err != nil {
 		return nil, fmt.Errorf("show the container its limits: %w", err)
+	} else if covered && needsCgroupType(config) {
+		features = append(features, cgroupType)
 	}
-	if err := s.takeCalls(ctx, c, r.ID, config); err != nil {
+	if err := s.takeCalls(ctx, c, r.ID, config, features); err != nil {
 		return nil, err
 	}
 	spec.FitCgroups(config, s.controllers)

@@ -12,6 +12,7 @@ import (
 	"kelp/internal/node/runtime/intercept"
 	"kelp/internal/node/runtime/singleid"
 	"kelp/internal/node/runtime/spec"
+	"kelp/internal/node/runtime/tracer"
 )
 
 // fitUser checks that the container's user exists, or, on a node with a single
@@ -31,10 +32,15 @@ func (s *service) fitUser(c *container, r *taskapi.CreateTaskRequest, config *sp
 }
 
 // takeCalls answers the system calls that the container's features need, if it has any.
-func (s *service) takeCalls(ctx context.Context, c *container, id string, config *specs.Spec) (err error) {
+func (s *service) takeCalls(ctx context.Context, c *container, id string, config *specs.Spec, features []intercept.Feature) (err error) {
+	ctx = context.WithoutCancel(ctx)
+	// Only the calls about IDs are worth tracing a program for.
+	var guard *tracer.Tracer
 	if c.ids != nil {
-		ctx = context.WithoutCancel(ctx)
-		c.calls, err = intercept.Listen(ctx, nodefs.Run+"/seccomp-"+id, config.Linux, &s.tracer, c.ids.Feature(ctx))
+		features, guard = append(features, c.ids.Feature(ctx)), &s.tracer
+	}
+	if len(features) > 0 {
+		c.calls, err = intercept.Listen(ctx, nodefs.Run+"/seccomp-"+id, config.Linux, guard, features...)
 	}
 	return err
 }
