@@ -69,19 +69,25 @@ func TestProgramsSizeThemselves(t *testing.T) {
 			}
 			s := newCluster(t, c.cluster)
 			for _, m := range c.modes {
-				t.Run(m.name, func(t *testing.T) { s.in(t).sizesPrograms(m, true) })
+				t.Run(m.name, func(t *testing.T) { s.in(t).sizesPrograms(m, false) })
 			}
-			// A node without the hierarchies of cgroup v1 does as on a host with cgroup v2. Java 17 would
-			// still find version 1 in this kernel's /proc/cgroups.
-			s.run("kelp shell -- sh -c 'for dir in /run/cgroup-v1/*; do [ ! -e $dir ] || umount $dir; done'")
-			t.Run("cgroup v2", func(t *testing.T) { s.in(t).sizesPrograms(noIsolation, false) })
+			// A node without the hierarchies of cgroup v1 does as on a host with cgroup v2. Java 17, and
+			// the management beans of any Java, would still find version 1 in this kernel's /proc/cgroups.
+			s.run("kelp shell -- sh -ec 'for dir in /run/cgroup-v1/*; do [ ! -e $dir ] || umount -l $dir; done'")
+			t.Run("cgroup v2", func(t *testing.T) { s.in(t).sizesPrograms(noIsolation, true) })
 		})
 	}
 }
 
-func (s terminal) sizesPrograms(m mode, oldJVM bool) {
-	const cores, java = "cores=%d", "heap=fits memory=%dMi cores=%d"
+func (s terminal) sizesPrograms(m mode, feignedV2 bool) {
 	const debianJVM = "Debian's JVM"
+	goSees := func(_, cores int) string { return fmt.Sprint("cores=", cores) }
+	javaSees := func(mebibytes, cores int) string {
+		if feignedV2 {
+			return fmt.Sprint("heap=fits cores=", cores)
+		}
+		return fmt.Sprintf("memory=%dMi heap=fits cores=%d", mebibytes, cores)
+	}
 	// A gVisor pod keeps the number of cores with which it has started.
 	grown := 2
 	if m.name == "gvisor" {
@@ -93,20 +99,23 @@ func (s terminal) sizesPrograms(m mode, oldJVM bool) {
 containers: [{name: c, image: registry.test/sized:1, command: [sh, -c, 'exec %s'], %s, volumeMounts: [{name: jdk, mountPath: /jdk}]}]}`,
 			m.spec, command, small("500m", "256Mi")))
 	}
-	for _, p := range []struct{ name, command, before, after string }{
-		{debianJVM, "/usr/lib/jvm/default-java/bin/java -cp / Sized", fmt.Sprintf(java, 256, 1), fmt.Sprintf(java, 512, grown)},
-		{"conda-forge's JVM", "/jdk/lib/jvm/bin/java -cp / Sized", fmt.Sprintf(java, 256, 1), fmt.Sprintf(java, 512, grown)},
-		{"Go", "sized", fmt.Sprintf(cores, 1), fmt.Sprintf(cores, grown)},
+	for _, p := range []struct {
+		name, command string
+		sees          func(mebibytes, cores int) string
+	}{
+		{debianJVM, "/usr/lib/jvm/default-java/bin/java -cp / Sized", javaSees},
+		{"conda-forge's JVM", "/jdk/lib/jvm/bin/java -cp / Sized", javaSees},
+		{"Go", "sized", goSees},
 	} {
-		if p.name == debianJVM && !oldJVM {
+		if p.name == debianJVM && feignedV2 {
 			continue
 		}
 		s.t.Run(p.name, func(t *testing.T) {
 			s := s.in(t)
 			start(s, p.command)
-			s.eventually("kubectl logs pod --tail 1", p.before)
+			s.eventually("kubectl logs pod --tail 1", p.sees(256, 1))
 			s.resize("pod", "2", "512Mi")
-			s.eventually("kubectl logs pod --tail 1", p.after)
+			s.eventually("kubectl logs pod --tail 1", p.sees(512, grown))
 		})
 	}
 	s.t.Run("nginx", func(t *testing.T) {

@@ -11,8 +11,8 @@ public class Sized {
         Runtime runtime = Runtime.getRuntime();
         OperatingSystemMXBean system = ManagementFactory.getPlatformMXBean(OperatingSystemMXBean.class);
         while (live.length > 0) {
-            System.out.printf("heap=%s memory=%dMi cores=%d%n", runtime.maxMemory() <= 128 << 20 ? "fits" : runtime.maxMemory(),
-                system.getTotalMemorySize() >> 20, runtime.availableProcessors());
+            System.out.printf("memory=%dMi heap=%s cores=%d%n", system.getTotalMemorySize() >> 20,
+                runtime.maxMemory() <= 128 << 20 ? "fits" : runtime.maxMemory(), runtime.availableProcessors());
             Thread.sleep(1000);
         }
     }

@@ -111,6 +111,9 @@ func (m *Monitor) Add(t Task) error {
 	if err := m.follow(c); err != nil {
 		return err
 	}
+	if !t.GVisor && !m.kernelCounts(c) {
+		c.memory.held = c.processes.Sample().HeldAtMost
+	}
 	return m.apply(c)
 }
 
