@@ -11,7 +11,7 @@ import (
 
 // allowResize lets pods be resized in place on a node without cgroups, where
 // upstream gives up because it cannot read the pod's. The containers' new limits
-// then reach the shim.
+// then reach the monitor.
 func allowResize(deps *kubelet.Dependencies) {
 	wrapManager(deps, func(upstream cm.ContainerManager) cm.ContainerManager { return resizingManager{upstream} })
 }
