@@ -54,8 +54,12 @@ func TestTheNextMonitorGoesOnFromTheRecord(t *testing.T) {
 		}
 		return all[0]
 	}
+	shell := func(script string) {
+		_, err := fmt.Fprintln(in, script)
+		check(t, err)
+	}
 	// Eight processes share these 5 MB.
-	fmt.Fprintln(in, `x=$(head -c 5000000 /dev/zero | tr '\0' x); for i in 1 2 3 4 5 6 7; do (sleep 600; :) & done; echo`)
+	shell(`x=$(head -c 5000000 /dev/zero | tr '\0' x); for i in 1 2 3 4 5 6 7; do (sleep 600; :) & done; echo`)
 	_, err := bufio.NewReader(out).ReadString('\n')
 	check(t, err)
 	time.Sleep(5 * fast)
@@ -63,7 +67,7 @@ func TestTheNextMonitorGoesOnFromTheRecord(t *testing.T) {
 		t.Errorf("below its limit, the container has %+v", f)
 	}
 
-	fmt.Fprintln(in, `dd if=/dev/zero bs=40M count=1 | sleep 600`)
+	shell(`dd if=/dev/zero bs=40M count=1 | sleep 600`)
 	if err := cmd.Wait(); err == nil || len(killed) != 1 || figures().OOMKills != 1 {
 		t.Errorf("above its limit, the container ends with %v, %d events and %+v", err, len(killed), figures())
 	}
