@@ -31,12 +31,30 @@ volumes: [{name: data, persistentVolumeClaim: {claimName: %s}}]
 containers: [{name: main, image: registry.test/toolbox:1, volumeMounts: [{name: data, mountPath: /data}]}]`, node, claim))
 }
 
-func TestClaimThatIsNotSharedSaysSo(t *testing.T) {
+func TestClaimsAreSharedOrSaySo(t *testing.T) {
 	t.Parallel()
 	s := newFirstHost(t, clusterSpec{})
 	s.apply(manyClaim("plain", ""))
 	s.startWithClaim("only", "kelp", "plain")
 	s.awaitEvent("plain", "NotShared", "storage.sharedFolder")
+
+	s.run("kelp down --now")
+	shared := clusterSpec{config: "storage: {sharedFolder: site}\n"}
+	shared.configure(s)
+	s.fails("kelp up --config kelp.yaml", "storage.sharedFolder", "no such file")
+	s.run("mkdir site")
+	shared.up(s)
+	s.apply(manyClaim("named", "storageClassName: shared"))
+	for pod, more := range map[string]string{
+		"user": "securityContext: {runAsUser: 1000, fsGroup: 2000}", "isolated": "hostUsers: false", "gvisor": "runtimeClassName: gvisor",
+	} {
+		s.createPod(pod, more+`
+restartPolicy: Never
+volumes: [{name: data, persistentVolumeClaim: {claimName: named}}]
+containers: [{name: main, image: registry.test/toolbox:1, command: [touch, /data/`+pod+`], volumeMounts: [{name: data, mountPath: /data}]}]`)
+	}
+	s.await("--for=jsonpath={.status.phase}=Succeeded pod/user pod/isolated pod/gvisor")
+	s.equals("ls site/kelp-volumes/volumes/* | xargs", "gvisor isolated user")
 }
 
 func TestNextJobHasOtherHosts(t *testing.T) {

@@ -29,9 +29,14 @@ func HomeCluster(worker state.Cluster) (state.Cluster, bool) {
 		return worker, false
 	}
 	all, _ := worker.Home.Clusters()
-	// A restored copy has the same authority, so the cluster's own name comes first.
-	for _, c := range append([]state.Cluster{{Home: worker.Home, Name: r.Joined.Cluster}}, all...) {
-		if first, _ := c.Load(); first != nil && !first.Role().HasJoined() && pki.SameAuthority(first.Authority(), r.Authority()) {
+	known, _ := worker.Node().Peers().Load()
+	for _, c := range all {
+		first, _ := c.Load()
+		if first == nil || first.Role().HasJoined() || !pki.SameAuthority(first.Authority(), r.Authority()) {
+			continue
+		}
+		// A restored copy has the same authority, but a key of its own.
+		if key, err := c.Node().Key(); err == nil && slices.ContainsFunc(known, func(m member.Member) bool { return m.MeshKey == key.Public() }) {
 			return c, true
 		}
 	}
@@ -175,8 +180,8 @@ func orphanFile(worker state.Cluster) string { return filepath.Join(worker.Dir()
 func WorkersToDelete(c state.Cluster) []state.Cluster {
 	r, _ := c.Load()
 	members, _ := c.Node().Peers().Load()
-	if (&membership{members: members}).hasOtherControlPlane(c.NodeName(r)) {
-		return nil // The cluster goes on.
+	if len(members) == 0 || (&membership{members: members}).hasOtherControlPlane(c.NodeName(r)) {
+		return nil // The cluster may go on.
 	}
 	return homeWorkers(c)
 }
