@@ -3,8 +3,6 @@ package poll
 import (
 	"runtime"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -33,7 +31,8 @@ type Spinner struct {
 	balance time.Duration
 }
 
-// Spin is called before a wait. It reports whether ready became true meanwhile.
+// Spin is called before a wait. It reports whether ready became true meanwhile. It does not
+// yield the core, which on a busy host would lose a whole time slice.
 func (s *Spinner) Spin(ready func() bool) bool {
 	began := time.Now()
 	if runtime.NumCPU() == 1 || !s.worthwhile(began) {
@@ -48,8 +47,6 @@ func (s *Spinner) Spin(ready func() bool) bool {
 			s.settle(took)
 			return found
 		}
-		// The program that is to answer may be waiting for this core.
-		_, _ = unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	}
 }
 
