@@ -40,9 +40,13 @@ var (
 	anyRoute = slices.Concat(across, edge)
 )
 
+// directName is kelp with direct sockets, which are for TCP alone.
+const directName = "kelp direct"
+
 var contenders = []contender{
 	{name: "host", port: 5010, routes: anyRoute, start: startBare},
 	{name: "kelp", port: 5011, helpers: []string{agent.Entry, mesh.Entry}, routes: anyRoute, start: startKelp},
+	{name: directName, port: 5020, routes: []route{outgoing, fromNetwork, betweenPods}, start: startKelp},
 	{name: "pasta", port: 5012, helpers: []string{"-t 5012"}, peer: true, routes: edge, start: alone(startPasta("pasta"))},
 	{name: "pasta-stable", port: 5015, helpers: []string{"-t 5015"}, peer: true, routes: edge, start: alone(startPasta("pasta-stable"))},
 	{name: "slirp4netns", port: 5013, helpers: []string{"slirp-5013"}, peer: true, routes: edge, start: alone(startSlirp)},

@@ -19,7 +19,7 @@ import (
 const podManifest = `
 apiVersion: v1
 kind: Pod
-metadata: {name: %[1]s, labels: {worker: %[1]s}}
+metadata: {name: %[1]s, labels: {worker: %[1]s}, annotations: {kelp/direct-sockets: "%[4]v"}}
 spec:
   nodeName: %[1]s
   containers:
@@ -41,19 +41,24 @@ func startKelp(ctx context.Context, l *lab, c *contender) (err error) {
 	if err != nil {
 		return err
 	}
-	pods := fmt.Sprintf(podManifest, "kelp", image, c.port) + fmt.Sprintf(podManifest, "far", image, c.port)
-	err = errors.Join(l.near.Install(l.Kelp, "kelp"), l.far.Install(l.Kelp, "kelp"), l.near.CopyFile(archive, "image.tar"), l.near.WriteFile("pods.yaml", pods, 0o644))
+	isDirect, home := c.name == directName, []string{}
+	if isDirect {
+		home = []string{"KELP_HOME=direct", "KUBECONFIG=direct.kubeconfig"}
+	}
+	pods := fmt.Sprintf(podManifest, "kelp", image, c.port, isDirect) + fmt.Sprintf(podManifest, "far", image, c.port, isDirect)
+	config := fmt.Sprintf("apiVersion: kelp/v1\nnetwork: {directSockets: %v, allowUnsealedSockets: %[1]v}\nmounts: [{host: %s, node: /mnt/netbench, readOnly: true}]\n", isDirect, l.worker)
+	err = errors.Join(l.near.Install(l.Kelp, "kelp"), l.far.Install(l.Kelp, "kelp"), l.near.CopyFile(archive, "image.tar"), l.near.WriteFile("pods.yaml", pods, 0o644),
+		l.near.WriteFile("kelp.yaml", config, 0o644), l.far.WriteFile("kelp.yaml", config, 0o644))
 	kelp := func(user *testhost.User, args ...string) (out string) {
 		if err == nil {
-			out, err = user.Run(ctx, "kelp", args...)
+			out, err = user.Run(ctx, "env", slices.Concat(home, []string{"kelp"}, args)...)
 		}
 		return out
 	}
-	mount := "--mount=" + l.worker + ":/mnt/netbench:ro"
-	kelp(l.near, "up", mount, "--publish-address", "0.0.0.0", "--advertise-address", l.near.Host.IPv4.String())
+	kelp(l.near, "up", "--config", "kelp.yaml", "--publish-address", "0.0.0.0", "--advertise-address", l.near.Host.IPv4.String())
 	token := kelp(l.near, "token", "create")
 	err = errors.Join(err, l.far.WriteFile("token", token, 0o600))
-	kelp(l.far, "join", mount, "--token-file", "token")
+	kelp(l.far, "join", "--config", "kelp.yaml", "--token-file", "token")
 	kelp(l.near, "image", "load", "image.tar")
 	kelp(l.near, "kubectl", "apply", "-f", "pods.yaml")
 	kelp(l.near, "kubectl", "wait", "--for=condition=Ready", "--timeout=2m", "-f", "pods.yaml")
@@ -133,10 +138,15 @@ func (l *lab) measureMemory(ctx context.Context, c contender) error {
 		return fmt.Errorf("hold connections: %w", err)
 	}
 	agents, err := gauge.Of(l.near, agent.Entry)
-	if err != nil || len(agents) != 1 {
-		return fmt.Errorf("found %d agents (%v)", len(agents), err)
+	if err != nil || len(agents) == 0 {
+		return fmt.Errorf("found no agent (%v)", err)
 	}
-	fmt.Printf("\nWith %d connections open, the agent's resident memory is %.0f MB.\n", o.Count, agents.Megabytes("Rss"))
+	// The cluster with direct sockets has an agent too, which is idle.
+	var most float64
+	for i := range agents {
+		most = max(most, agents[i:i+1].Megabytes("Rss"))
+	}
+	fmt.Printf("\nWith %d connections open, the agent's resident memory is %.0f MB.\n", o.Count, most)
 	if o.Count < wanted {
 		fmt.Println("The limit on open files allowed the pod no more.")
 	}

@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"kelp/bench/gauge"
@@ -99,6 +100,9 @@ func (l *lab) needs(c contender) bool {
 }
 
 func (l *lab) includes(t trial, c contender) bool {
+	if c.name == directName && strings.HasPrefix(t.load, "udp") {
+		return false
+	}
 	return slices.Contains(c.routes, t.route) && l.only.MatchString(string(t.route)+": "+t.figures[0].name)
 }
 

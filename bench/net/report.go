@@ -20,10 +20,9 @@ func (l *lab) report(all results) string {
 	var table route
 	for _, t := range trials() {
 		columns := slices.DeleteFunc(slices.Clone(l.running), func(c contender) bool {
-			_, tried := all[cell{t.route, t.figures[0].name, c.name}]
-			return !tried
+			return !slices.ContainsFunc(trials(), func(other trial) bool { return other.route == t.route && l.includes(other, c) })
 		})
-		if len(columns) == 0 {
+		if !slices.ContainsFunc(columns, func(c contender) bool { return l.includes(t, c) }) {
 			continue
 		}
 		if t.route != table {
@@ -32,7 +31,7 @@ func (l *lab) report(all results) string {
 			for _, c := range columns {
 				fmt.Fprintf(&b, " %s |", c.name)
 			}
-			fmt.Fprintf(&b, " kelp to best peer | kelp to host |\n|---|%s\n", strings.Repeat("--:|", len(columns)+2))
+			fmt.Fprintf(&b, " kelp to best peer | kelp to host | direct to host |\n|---|%s\n", strings.Repeat("--:|", len(columns)+3))
 		}
 		for _, f := range t.figures {
 			b.WriteString(l.row(f, columns, all))
@@ -45,8 +44,11 @@ func (l *lab) report(all results) string {
 func (l *lab) row(f figure, columns []contender, all results) string {
 	row, scores := "| "+f.name+" |", map[string]float64{}
 	for _, c := range columns {
-		samples := all[cell{f.route, f.name, c.name}]
-		if len(samples) == 0 {
+		samples, tried := all[cell{f.route, f.name, c.name}]
+		if !tried {
+			row += " |"
+			continue
+		} else if len(samples) == 0 {
 			row += " failed |"
 			continue
 		}
@@ -63,7 +65,7 @@ func (l *lab) row(f figure, columns []contender, all results) string {
 			scores["best"] = max(scores["best"], score)
 		}
 	}
-	return row + ratio(scores["kelp"], scores["best"]) + ratio(scores["kelp"], scores["host"]) + "\n"
+	return row + ratio(scores["kelp"], scores["best"]) + ratio(scores["kelp"], scores["host"]) + ratio(scores[directName], scores["host"]) + "\n"
 }
 
 func ratio(a, b float64) string {

@@ -80,6 +80,7 @@ spec:
   template:
     metadata:
       labels: {app: mpi}
+      annotations: {kelp/direct-sockets: "true"}
     spec:
       subdomain: mpi
       restartPolicy: Never

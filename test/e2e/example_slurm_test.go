@@ -190,12 +190,14 @@ func TestExampleMPI(t *testing.T) {
 	check(t, err)
 	check(t, s.CopyFile(archive, "mpi.tar"))
 
-	// The second job has another first host, more hosts, and no image to load.
+	s.write("direct.yaml", "{apiVersion: kelp/v1, network: {directSockets: true, allowUnsealedSockets: true}}")
+
+	// The second job has another first host, more hosts, direct sockets, and no image to load.
 	for i, run := range []struct {
 		hosts site
 		login terminal
 		image string
-	}{{all[:2], all[3], "mpi.tar"}, {all[1:], all[0], ""}} {
+	}{{all[:2], all[3], "mpi.tar"}, {all[1:], all[0].with("KELP_CONFIG=direct.yaml"), ""}} {
 		run.login.step(fmt.Sprint("job ", i+1), func(s terminal) {
 			s = run.hosts.submit(s, "slurm/mpi.yaml "+run.image)
 			s.eventually("grep -e '^Running job' -e '^kelp.sbatch' slurm-$JOB.out")
@@ -204,6 +206,7 @@ func TestExampleMPI(t *testing.T) {
 			run.hosts.awaitClean(s, "COMPLETED")
 			t.Log(s.run("cat slurm-$JOB.out"))
 			s.prints("cat slurm-$JOB.out", fmt.Sprintf("run %d: %d ranks on %[2]d nodes, pi is 3.1", i+1, len(run.hosts)))
+			s.equals("grep -q 'not encrypted' slurm-$JOB.out && echo 1 || echo 0", fmt.Sprint(i))
 			s.equals("grep -i '^note' slurm-$JOB.out | sort | uniq --repeated", "")
 		})
 	}

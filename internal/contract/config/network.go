@@ -44,6 +44,14 @@ type Network struct {
 	// decides.
 	AllowEgress []netip.Prefix `json:"allowEgress,omitempty"`
 
+	// DirectSockets gives the host's own TCP sockets to pods with the annotation
+	// kelp/direct-sockets: "true". Their traffic has the host's speed, and is not encrypted
+	// between hosts. It needs the built-in driver, and opens the TCP port after meshPort.
+	DirectSockets bool `json:"directSockets,omitempty"`
+	// AllowUnsealedSockets gives out direct sockets even if the kernel cannot seal them. A pod
+	// that has one can then connect to whatever you can, including the host's loopback.
+	AllowUnsealedSockets bool `json:"allowUnsealedSockets,omitempty"`
+
 	// Driver carries the cluster's outgoing traffic. The default is the built-in
 	// driver, or pasta or slirp4netns if the kernel cannot run the built-in one.
 	Driver Driver `json:"driver,omitempty" enum:"builtin pasta slirp4netns lxc-user-nic"`
@@ -178,6 +186,10 @@ func (n *Network) validateDriver() error {
 	switch {
 	case !slices.Contains([]Driver{"", DriverBuiltin, DriverPasta, DriverSlirp4netns, DriverLXCUserNIC}, n.Driver):
 		return fieldErrorf("network.driver", "%q is not one of builtin, pasta, slirp4netns and lxc-user-nic", n.Driver)
+	case n.AllowUnsealedSockets && !n.DirectSockets:
+		return fieldErrorf("network.allowUnsealedSockets", "applies only with network.directSockets")
+	case n.DirectSockets && n.Driver != "" && n.Driver != DriverBuiltin:
+		return fieldErrorf("network.directSockets", "applies only with network.driver: builtin")
 	case n.Bridge != "" && n.Driver != DriverLXCUserNIC:
 		return fieldErrorf("network.bridge", "applies only with network.driver: lxc-user-nic")
 	case n.Bridge != "" && !isLinkName(n.Bridge):

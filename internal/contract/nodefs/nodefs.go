@@ -38,6 +38,8 @@ const (
 	BlobSocketName = "blobs.sock"
 	// ConnectSocketName is where the node takes the links of kelp connect.
 	ConnectSocketName = "connect.sock"
+	// DirectSocketName is where a pod's shim asks for a direct socket to another host.
+	DirectSocketName = "direct.sock"
 	// MeshSocketName is where the host learns of the other nodes, if there can be any.
 	MeshSocketName = "mesh.sock"
 

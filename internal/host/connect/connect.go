@@ -69,11 +69,11 @@ func Open(ctx context.Context, o Options) (*Network, error) {
 	defer node.Close()
 	n := &Network{options: o}
 	var socket *os.File
-	if n.helper, socket, err = receiveGreeting(helper); err != nil {
-		return nil, err
-	}
+	n.helper, socket, err = receiveGreeting(helper)
 	defer socket.Close()
-	if err := addLink(socket, o.Request.Link, nodePID); err != nil {
+	if err != nil {
+		return nil, err
+	} else if err := addLink(socket, o.Request.Link, nodePID); err != nil {
 		return nil, err
 	}
 	reply, err := connect.Call.Do(ctx, node, o.Request)

@@ -2,10 +2,11 @@ package connect
 
 import (
 	"maps"
-	"net"
 	"net/netip"
 	"slices"
 	"testing"
+
+	"kelp/internal/sys/tcpdiag"
 )
 
 func TestHostNamesGoStraightToDNS(t *testing.T) {
@@ -27,22 +28,12 @@ func TestOnlyWhatListensOnLoopbackIsMirrored(t *testing.T) {
 		}
 		return all
 	}
-	got := slices.SortedFunc(maps.Keys(onLoopback(parse("0.0.0.0:22", "[::]:80", "127.0.0.53:53", "[::1]:631", "192.0.2.1:443"))), netip.AddrPort.Compare)
+	var listeners []tcpdiag.Socket
+	for _, address := range parse("0.0.0.0:22", "[::]:80", "127.0.0.53:53", "[::1]:631", "192.0.2.1:443") {
+		listeners = append(listeners, tcpdiag.Socket{Local: address})
+	}
+	got := slices.SortedFunc(maps.Keys(onLoopback(listeners)), netip.AddrPort.Compare)
 	if want := parse("127.0.0.1:22", "127.0.0.1:80", "127.0.0.53:53", "[::1]:80", "[::1]:631"); !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
-	}
-}
-
-func TestSocketsAreListedByState(t *testing.T) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer l.Close()
-	for states, want := range map[uint32]bool{listening: true, closing: false} {
-		all, err := tcpSockets(states)
-		if got := slices.Contains(all, netip.MustParseAddrPort(l.Addr().String())); err != nil || got != want {
-			t.Errorf("states %b have the listener: %v, want %v: %v", states, got, want, err)
-		}
 	}
 }

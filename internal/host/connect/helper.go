@@ -17,6 +17,7 @@ import (
 	"kelp/internal/contract/connect"
 	"kelp/internal/sys/mount"
 	"kelp/internal/sys/netns"
+	"kelp/internal/sys/tcpdiag"
 )
 
 const (
@@ -50,7 +51,7 @@ func Main(warnings *os.File) error {
 	parent, h := conn.(*net.UnixConn), &helper{warnings: warnings, warned: map[string]bool{}}
 	socket, err := h.makeNamespace()
 	if err != nil {
-		_ = sendGreeting(parent, greeting{Failure: err.Error()}) // The parent has said why it left.
+		_ = sendGreeting(parent, greeting{Failure: err.Error()}, fdProgram) // The parent has said why it left.
 		return nil
 	}
 	err = errors.Join(sendGreeting(parent, greeting{PID: os.Getpid(), Thread: h.inside.ID()}, socket), unix.Close(socket))
@@ -149,7 +150,7 @@ func (h *helper) check() error {
 	} else if len(h.setup.Reply.Ports) == 0 {
 		return nil
 	}
-	listeners, err := tcpSockets(listening)
+	listeners, err := tcpdiag.List(tcpdiag.Listening)
 	for _, p := range h.setup.Reply.Ports {
 		if listensOnLoopbackOnly(listeners, p) {
 			return fmt.Errorf("the program listens at port %d on localhost only, which the cluster cannot reach; make it listen on 0.0.0.0, as in a pod", p.Number)
@@ -158,9 +159,9 @@ func (h *helper) check() error {
 	return err
 }
 
-func listensOnLoopbackOnly(listeners []netip.AddrPort, p connect.Port) bool {
-	there := slices.DeleteFunc(slices.Clone(listeners), func(l netip.AddrPort) bool { return l.Port() != p.Number })
-	return p.Protocol == "TCP" && len(there) > 0 && !slices.ContainsFunc(there, func(l netip.AddrPort) bool { return !l.Addr().IsLoopback() })
+func listensOnLoopbackOnly(listeners []tcpdiag.Socket, p connect.Port) bool {
+	there := slices.DeleteFunc(slices.Clone(listeners), func(l tcpdiag.Socket) bool { return l.Local.Port() != p.Number })
+	return p.Protocol == "TCP" && len(there) > 0 && !slices.ContainsFunc(there, func(l tcpdiag.Socket) bool { return !l.Local.Addr().IsLoopback() })
 }
 
 func (h *helper) warn(err error) {
@@ -177,8 +178,8 @@ func (h *helper) drain() {
 		limit = servingDrainTime
 	}
 	awaitDrained(limit, func() bool {
-		var sending []netip.AddrPort
-		_ = h.inside.Do(func() (err error) { sending, err = tcpSockets(closing); return err }) // With no list there is nothing to wait for.
+		var sending []tcpdiag.Socket
+		_ = h.inside.Do(func() (err error) { sending, err = tcpdiag.List(tcpdiag.Closing); return err }) // With no list there is nothing to wait for.
 		return len(sending) == 0
 	})
 	h.removeLink()

@@ -14,6 +14,7 @@ import (
 	"kelp/internal/host/net/inbound"
 	"kelp/internal/sys/duplex"
 	"kelp/internal/sys/netns"
+	"kelp/internal/sys/tcpdiag"
 )
 
 var loopback4, loopback6 = netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()
@@ -33,10 +34,10 @@ type localhost struct {
 }
 
 // onLoopback returns the addresses at which a program on the same host reaches these listeners through loopback.
-func onLoopback(listeners []netip.AddrPort) map[netip.AddrPort]bool {
+func onLoopback(listeners []tcpdiag.Socket) map[netip.AddrPort]bool {
 	all := map[netip.AddrPort]bool{}
-	for _, l := range listeners {
-		switch l.Addr() {
+	for _, socket := range listeners {
+		switch l := socket.Local; l.Addr() {
 		case netip.IPv6Unspecified():
 			all[netip.AddrPortFrom(loopback6, l.Port())] = true
 			fallthrough
@@ -53,7 +54,7 @@ func onLoopback(listeners []netip.AddrPort) map[netip.AddrPort]bool {
 
 // mirror follows the host's listeners.
 func (l *localhost) mirror() error {
-	listeners, err := tcpSockets(listening)
+	listeners, err := tcpdiag.List(tcpdiag.Listening)
 	if err != nil {
 		return err
 	}

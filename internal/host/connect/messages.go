@@ -1,15 +1,13 @@
 package connect
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"kelp/internal/contract/connect"
+	"kelp/internal/sys/unixsock"
 	"kelp/internal/sys/wire"
 )
 
@@ -25,7 +23,8 @@ const (
 	fdSelf
 )
 
-// greeting is the helper's first message. A routing socket of the new network namespace comes with it.
+// greeting is the helper's first message. A routing socket of the new network namespace comes with it,
+// or with a Failure any descriptor.
 type greeting struct {
 	Failure string `json:"failure,omitempty"`
 	// PID is in the program's user and mount namespaces, and its Thread in the network namespace too.
@@ -47,29 +46,24 @@ var (
 	setupCall = wire.Call[setup, string]{Request: wire.Format[setup]{MaxBytes: 1 << 20}, Reply: wire.Format[string]{MaxBytes: 64 << 10}}
 )
 
-func sendGreeting(parent *net.UnixConn, g greeting, fds ...int) error {
-	message, err := greetingFormat.Marshal(g)
-	if err == nil {
-		_, _, err = parent.WriteMsgUnix(message, unix.UnixRights(fds...), nil)
+// sendGreeting sends the socket first: a reader of the message could take the byte that carries it.
+func sendGreeting(parent *net.UnixConn, g greeting, socket int) error {
+	if err := unixsock.SendFD(parent, socket); err != nil {
+		return err
 	}
-	return err
+	return greetingFormat.Write(parent, g)
 }
 
 func receiveGreeting(helper *net.UnixConn) (g greeting, socket *os.File, _ error) {
-	message, control := make([]byte, greetingFormat.MaxBytes), make([]byte, unix.CmsgSpace(4))
-	size, controlSize, _, _, err := helper.ReadMsgUnix(message, control)
+	fd, err := unixsock.ReceiveFD(helper)
 	if err == nil {
-		g, err = greetingFormat.Read(bytes.NewReader(message[:size]))
+		socket = os.NewFile(uintptr(fd), "netlink")
+		g, err = greetingFormat.Read(helper)
 	}
 	if err != nil {
-		return g, nil, fmt.Errorf("hear from kelp's helper: %w", err)
+		err = fmt.Errorf("hear from kelp's helper: %w", err)
 	} else if g.Failure != "" {
-		return g, nil, errors.New(g.Failure)
+		err = errors.New(g.Failure)
 	}
-	if messages, _ := unix.ParseSocketControlMessage(control[:controlSize]); len(messages) == 1 {
-		if fds, _ := unix.ParseUnixRights(&messages[0]); len(fds) == 1 {
-			return g, os.NewFile(uintptr(fds[0]), "netlink"), nil
-		}
-	}
-	return g, nil, errors.New("kelp's helper sent no socket; too many files may be open")
+	return g, socket, err
 }

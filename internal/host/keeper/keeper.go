@@ -164,6 +164,7 @@ func (k *keeper) run(ctx context.Context) error {
 	}
 	boot := plan.Boot{Plan: k.launch.Plan, Settings: settings, Files: k.launch.Files}
 	boot.Plan.MTU, boot.Plan.Config = transit.MaxMTU, boot.Plan.Config.Fixed()
+	boot.Plan.Config.Network.DirectSockets = link.HasDirectSockets()
 	if err := box.Boot(boot); err != nil {
 		return explain(box, fmt.Errorf("start the node: %w", err))
 	}

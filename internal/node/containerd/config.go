@@ -7,6 +7,7 @@ import (
 	"github.com/containerd/plugin"
 
 	"kelp/internal/contract/config"
+	"kelp/internal/contract/direct"
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
 	"kelp/internal/node/containerd/image"
@@ -67,6 +68,10 @@ func runtimes(n *plan.Node) table {
 	if n.Config.Runtime == config.Crun {
 		binary = nodefs.Crun
 	}
+	annotations := []string{}
+	if n.Config.Network.DirectSockets {
+		annotations = append(annotations, direct.Annotation)
+	}
 	return table{
 		config.GVisorHandler: gvisorHandler(),
 		"runc": table{
@@ -74,6 +79,7 @@ func runtimes(n *plan.Node) table {
 			"runtime_path":             nodefs.Bin + "/kelp-shim",
 			"sandboxer":                "podsandbox",
 			"disable_pause_image_pull": true,
+			"pod_annotations":          annotations,
 			"options": table{
 				"BinaryName": binary,
 				// A user may have only 200 keys, and each container would take one.

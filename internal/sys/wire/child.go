@@ -3,11 +3,14 @@ package wire
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"net"
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"kelp/internal/sys/unixsock"
 )
 
 // Input returns a message as the standard input of a command.
@@ -59,21 +62,17 @@ func Serve(ctx context.Context, child *os.File, answer func(io.ReadWriter)) erro
 	}
 	defer listener.Close()
 	defer context.AfterFunc(ctx, func() { listener.Close() })()
-	for control := make([]byte, unix.CmsgSpace(4)); ; {
-		_, size, _, _, err := listener.(*net.UnixConn).ReadMsgUnix(make([]byte, 1), control)
+	for {
+		fd, err := unixsock.ReceiveFD(listener.(*net.UnixConn))
 		if ctx.Err() != nil {
 			return nil
+		} else if errors.Is(err, unixsock.ErrNoFD) {
+			continue // Out of descriptors.
 		} else if err != nil {
 			return err
 		}
-		messages, _ := unix.ParseSocketControlMessage(control[:size])
-		for _, m := range messages {
-			fds, _ := unix.ParseUnixRights(&m)
-			for _, fd := range fds {
-				conn := os.NewFile(uintptr(fd), "connection")
-				answer(conn)
-				conn.Close()
-			}
-		}
+		conn := os.NewFile(uintptr(fd), "connection")
+		answer(conn)
+		conn.Close()
 	}
 }

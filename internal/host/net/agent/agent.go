@@ -23,6 +23,7 @@ import (
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/ports"
 	"kelp/internal/host/net/access"
+	"kelp/internal/host/net/direct"
 	"kelp/internal/host/net/dns"
 	"kelp/internal/host/net/inbound"
 	"kelp/internal/host/net/outbound"
@@ -60,6 +61,8 @@ type Options struct {
 	Folder        state.Cluster
 	// Siblings is set if the cluster has further nodes on this host.
 	Siblings bool
+	// Direct goes with Files.Direct.
+	Direct direct.Seal
 	// Admitted, if set, are the users who may use the ports on loopback, as Files.Owners numbers them.
 	Admitted []uint32
 }
@@ -85,16 +88,25 @@ type Files struct {
 	Gateway, Control, Status, Changes *os.File
 	// Owners goes with Options.Admitted.
 	Owners *os.File
+	// Direct is set if pods may have direct sockets.
+	Direct *DirectFiles
 }
+
+// The descriptors that an agent has only if it needs them.
+const (
+	fdOwners = iota + 7
+	fdSockets
+	fdConntrack
+)
 
 // Command makes the command for one start of the agent.
 func Command(o Options, f Files) *exec.Cmd {
 	cmd := exec.Command("/proc/self/exe", Entry)
 	cmd.Args[0] = "kelp"
 	cmd.Stdin = optionsFormat.Input(o)
-	cmd.ExtraFiles = []*os.File{f.Gateway, f.Control, f.Status, f.Changes}
-	if f.Owners != nil {
-		cmd.ExtraFiles = append(cmd.ExtraFiles, f.Owners)
+	cmd.ExtraFiles = []*os.File{f.Gateway, f.Control, f.Status, f.Changes, f.Owners}
+	if f.Direct != nil {
+		cmd.ExtraFiles = append(cmd.ExtraFiles, f.Direct.Sockets, f.Direct.Conntrack)
 	}
 	return cmd
 }
@@ -164,9 +176,10 @@ func (a *agent) start(ctx context.Context) error {
 		return err
 	}
 	a.guard = guard
+	pods := a.directPods()
 	a.proxy, err = outbound.Start(outbound.Config{
 		Spec: a.Spec, Gateway: thread, Intercept: a.Intercept,
-		Policy: policy, Closed: guard.Closes, Refusals: &a.refusals, Flows: flows, Bulk: bulk,
+		Policy: policy, Closed: guard.Closes, Refusals: &a.refusals, Flows: flows, Bulk: bulk, Direct: pods,
 	}, tcpLoop, udpLoop)
 	if err != nil {
 		return err
@@ -177,6 +190,7 @@ func (a *agent) start(ctx context.Context) error {
 	}
 	api := inbound.NewServer(apiLoop, policy, owners, &a.refusals, relay.NewBulk(), quota.New(limits.API), flows)
 	published := inbound.NewServer(ingressLoop, policy, owners, &a.refusals, bulk, flows)
+	published.Direct = pods
 	for _, loop := range loops {
 		a.run(ctx, loop, loop == apiLoop || loop == ingressLoop)
 	}
@@ -235,7 +249,7 @@ func (a *agent) start(ctx context.Context) error {
 
 func (a *agent) owners() (*inbound.Owners, error) {
 	if a.Admitted != nil {
-		return inbound.NewOwners(os.NewFile(7, "owners"), a.Admitted...), nil
+		return inbound.NewOwners(os.NewFile(fdOwners, "owners"), a.Admitted...), nil
 	}
 	// In this user namespace the cluster's owner is root, and all other users are nobody.
 	socket, err := inbound.OwnersSocket()

@@ -30,5 +30,6 @@ func (a *agent) change(ctx context.Context, c plan.Change, wanted []ports.Listen
 		return err
 	}
 	slog.Info("the settings have changed", "revision", c.Settings.Revision)
+	a.endDeniedDirect(before, next)
 	return errors.Join(a.publisher.EndDenied(ctx), a.proxy.EndDenied(ctx), a.guard.endDenied())
 }

@@ -14,6 +14,7 @@ import (
 
 	"kelp/internal/contract/ports"
 	"kelp/internal/host/net/access"
+	"kelp/internal/host/net/direct"
 	"kelp/internal/host/net/poll"
 	"kelp/internal/host/net/quota"
 	"kelp/internal/host/net/refusal"
@@ -23,6 +24,9 @@ import (
 
 // Server relays for listeners on one loop.
 type Server struct {
+	// Direct is set, before the loop runs, if pods may have direct sockets.
+	Direct *direct.Pods
+
 	loop     *poll.Loop
 	policy   *access.Policy
 	refusals *refusal.Log

@@ -39,7 +39,7 @@ func (l *listener) connect(fd int, client netip.AddrPort) bool {
 		return false
 	}
 	pool := l.pools[i]
-	inner, err := relay.HoldingACK(gatewayTCP).Dial(source, target)
+	inner, err := l.Direct.Marked(relay.HoldingACK(gatewayTCP)).Dial(source, target)
 	if err == nil {
 		err = l.loop.Add(inner, relay.StreamEvents, poll.Func(nil))
 	}
@@ -48,7 +48,7 @@ func (l *listener) connect(fd int, client netip.AddrPort) bool {
 		return false
 	}
 	isOwner := l.route.OwnerOnly
-	l.streams.Join(fd, inner, 0, func() bool { return l.stillAdmits(client, sock.Local(fd), isOwner) }, func() { pool.Return(client.Addr()) })
+	l.streams.JoinUnless(l.Direct.Published(fd, inner, target), fd, inner, 0, func() bool { return l.stillAdmits(client, sock.Local(fd), isOwner) }, func() { pool.Return(client.Addr()) })
 	return true
 }
 

@@ -27,6 +27,7 @@ import (
 	"golang.zx2c4.com/wireguard/device"
 
 	"kelp/internal/contract/member"
+	"kelp/internal/host/net/direct"
 	"kelp/internal/host/net/transit"
 	"kelp/internal/sys/ready"
 	"kelp/internal/sys/wire"
@@ -39,6 +40,8 @@ const Entry = "internal-mesh"
 type Settings struct {
 	Spec transit.Spec
 	Mesh member.Mesh
+	// Direct goes with Files.Direct.
+	Direct direct.Seal
 }
 
 // The formats of what the keeper and the process say to each other.
@@ -52,6 +55,8 @@ type Files struct {
 	// UDP is from OpenUDP and Link from OpenLink. Control is the listener for
 	// the node, and Status the child's end of a wire.Socketpair.
 	UDP, Link, Control, Status *os.File
+	// Direct is set if pods may have direct sockets.
+	Direct *DirectFiles
 }
 
 // Commands returns a function that makes the process's command.
@@ -61,6 +66,9 @@ func Commands(s Settings, f Files) func() *exec.Cmd {
 		cmd.Args[0] = "kelp"
 		cmd.Stdin = settingsFormat.Input(s)
 		cmd.ExtraFiles = []*os.File{f.UDP, f.Link, f.Control, f.Status}
+		if f.Direct != nil {
+			cmd.ExtraFiles = append(cmd.ExtraFiles, f.Direct.Node, f.Direct.Others, f.Direct.Sockets)
+		}
 		return cmd
 	}
 }
@@ -93,6 +101,11 @@ func Main(ctx context.Context) error {
 	peers.device = device.NewDevice(l, w, &device.Logger{Verbosef: device.DiscardLogf, Errorf: complainer()})
 	if err := errors.Join(peers.device.IpcSet("private_key="+hex.EncodeToString(s.Mesh.PrivateKey[:])), peers.set(members), peers.device.Up()); err != nil {
 		return fmt.Errorf("start WireGuard: %w", err)
+	}
+	if s.Direct != "" {
+		if err := peers.serveDirect(DirectFiles{os.NewFile(7, "node"), os.NewFile(8, "others"), os.NewFile(9, "sockets")}); err != nil {
+			return err
+		}
 	}
 	slog.Info("the mesh is serving", "endpoint", s.Mesh.Endpoint)
 	notify()

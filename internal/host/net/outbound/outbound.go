@@ -15,6 +15,7 @@ import (
 
 	"kelp/internal/contract/ports"
 	"kelp/internal/host/net/access"
+	"kelp/internal/host/net/direct"
 	"kelp/internal/host/net/packet"
 	"kelp/internal/host/net/poll"
 	"kelp/internal/host/net/quota"
@@ -38,6 +39,8 @@ type Config struct {
 	Refusals *refusal.Log
 	Flows    *quota.Pool
 	Bulk     *relay.Bulk
+	// Direct is set if pods may have direct sockets.
+	Direct *direct.Pods
 }
 
 // Proxy carries the flows.

@@ -168,7 +168,7 @@ func (t *tcp) accept(listener int) {
 		}
 		delete(t.dials, key)
 		d.expiry.Stop()
-		t.streams.Join(fd, d.fd, d.seen, func() bool { return t.allows(ports.TCP, key) }, func() { t.Flows.Return(src.Addr()) })
+		t.streams.JoinUnless(t.Direct.Outward(d.fd, key.Src, key.Dst), fd, d.fd, d.seen, func() bool { return t.allows(ports.TCP, key) }, func() { t.Flows.Return(src.Addr()) })
 		if len(t.dials) == 0 {
 			return
 		}

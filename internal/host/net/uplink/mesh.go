@@ -44,6 +44,11 @@ func (l *Link) addMesh(o Options, spec transit.Spec, node *os.File) (err error) 
 		return err
 	}
 	l.closers = append(l.closers, l.meshStatus, files.Status)
-	l.processes = append(l.processes, Process{Name: "mesh", Command: mesh.Commands(mesh.Settings{Spec: spec, Mesh: *o.Mesh}, files)})
+	if l.seal != "" {
+		if files.Direct, err = l.directMeshFiles(o); err != nil {
+			return err
+		}
+	}
+	l.processes = append(l.processes, Process{Name: "mesh", Command: mesh.Commands(mesh.Settings{Spec: spec, Mesh: *o.Mesh, Direct: l.seal}, files)})
 	return nil
 }

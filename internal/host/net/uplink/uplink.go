@@ -22,6 +22,7 @@ import (
 	"kelp/internal/contract/registries"
 	"kelp/internal/host/net/access"
 	"kelp/internal/host/net/agent"
+	"kelp/internal/host/net/direct"
 	"kelp/internal/host/net/hostaddr"
 	"kelp/internal/host/net/mesh"
 	"kelp/internal/host/net/transit"
@@ -85,6 +86,9 @@ type Link struct {
 	policy          *access.Policy
 	host            *hostaddr.Checker
 
+	// seal is set if pods can have direct sockets.
+	seal direct.Seal
+
 	// These are for a node with a mesh.
 	meshSide   *netns.Thread
 	meshStatus *os.File
@@ -132,7 +136,10 @@ func connect(ctx context.Context, o Options, intercept func(*transit.Gateway) er
 	if err := l.attachDriver(ctx, o, spec, intercept); err != nil {
 		return nil, err
 	}
-	if err := l.addAgent(o, spec); err != nil {
+	if o.Plan.Config.Network.DirectSockets {
+		l.chooseSeal(o)
+	}
+	if err := l.addAgent(o, spec, node); err != nil {
 		return nil, err
 	}
 	if o.Mesh != nil {
@@ -143,8 +150,13 @@ func connect(ctx context.Context, o Options, intercept func(*transit.Gateway) er
 	return l, nil
 }
 
-func (l *Link) addAgent(o Options, spec transit.Spec) (err error) {
+func (l *Link) addAgent(o Options, spec transit.Spec, node *os.File) (err error) {
 	files := agent.Files{Gateway: l.gateway.Namespace(), Owners: o.Owners}
+	if l.seal != "" {
+		if files.Direct, err = l.directAgentFiles(o, node); err != nil {
+			return err
+		}
+	}
 	if files.Control, err = listenIn(o.Sockets, nodefs.AgentSocketName); err != nil {
 		return fmt.Errorf("make the agent's socket: %w", err)
 	}
@@ -159,7 +171,7 @@ func (l *Link) addAgent(o Options, spec transit.Spec) (err error) {
 	l.closers = append(l.closers, l.changes, files.Changes)
 	l.settings.Store(new(forAgent(o.Settings)))
 	options := agent.Options{
-		Spec: spec, Intercept: l.driver == config.DriverBuiltin, APIPort: o.APIPort, Mixed: o.Plan.Mixed, Admitted: o.Admitted,
+		Spec: spec, Intercept: l.driver == config.DriverBuiltin, APIPort: o.APIPort, Mixed: o.Plan.Mixed, Admitted: o.Admitted, Direct: l.seal,
 		Node: o.Plan.Name, Cluster: o.Plan.Cluster, Folder: o.Folder, Siblings: o.Plan.Role.IsSibling() || o.Plan.Config.Nodes.Count > 1,
 	}
 	if o.Plan.Member != nil {

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"kelp/internal/contract/config"
+	"kelp/internal/contract/direct"
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
 	"kelp/internal/sys/subpath"
@@ -48,6 +49,9 @@ var homes = []string{"/home", "/Users", "/users", "/var/home", "/mnt/c"}
 var hostSysctl = regexp.MustCompile(`(?s)\bsysctl\b.*?\b((?:vm|fs)\.[a-z_.-]+)\b|> */proc/sys/((?:vm|fs)/[a-z_/-]+)`)
 
 func (a advisor) warnings(pod *corev1.Pod) (all []warning) {
+	if why := a.withoutDirectSockets(pod); why != "" {
+		all = append(all, warning{"NoDirectSockets", "the pod's TCP takes the ordinary way, since " + why})
+	}
 	for _, volume := range pod.Spec.Volumes {
 		if volume.HostPath != nil {
 			if w := a.hostPath(path.Clean(volume.HostPath.Path)); w != (warning{}) {
@@ -67,6 +71,22 @@ func (a advisor) warnings(pod *corev1.Pod) (all []warning) {
 		}
 	}
 	return all
+}
+
+// withoutDirectSockets says why a pod that asks for direct sockets gets none.
+func (a advisor) withoutDirectSockets(pod *corev1.Pod) string {
+	switch value, asks := pod.Annotations[direct.Annotation]; {
+	case !asks || value == "false":
+	case value != "true":
+		return fmt.Sprintf("%s is %.40q, and not \"true\"", direct.Annotation, value)
+	case !a.node.Config.Network.DirectSockets:
+		return fmt.Sprintf("the node %s has no direct sockets; set network.directSockets in its config, or see the notes of kelp status there", a.node.Name)
+	case pod.Spec.HostNetwork:
+		return "a hostNetwork pod cannot have direct sockets"
+	case pod.Spec.RuntimeClassName != nil && *pod.Spec.RuntimeClassName == config.GVisorHandler:
+		return "a gVisor pod has a network stack of its own"
+	}
+	return ""
 }
 
 func (a advisor) hostPath(wanted string) warning {

@@ -31,14 +31,6 @@ func (c Call) Waits() bool {
 	return err == nil
 }
 
-// Give opens f in the calling process, and returns its descriptor there.
-func (c Call) Give(f *os.File) (int, error) {
-	return c.filter.ioctl(unix.SECCOMP_IOCTL_NOTIF_ADDFD, unsafe.Pointer(&struct {
-		id                               uint64
-		flags, source, target, openFlags uint32
-	}{id: c.id, source: uint32(f.Fd()), openFlags: unix.O_CLOEXEC}))
-}
-
 // Read copies data from an address of the calling process.
 func (c Call) Read(address uint64, data []byte) error {
 	return c.transfer(address, data, (*os.File).ReadAt)

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/node/runtime/tracer"
+	"kelp/internal/sys/unixsock"
 )
 
 // Feature takes over some calls.
@@ -141,21 +142,11 @@ func dispatch(call Call, a Answer, features []Feature, waiting *sync.WaitGroup) 
 }
 
 func receiveFilter(conn *net.UnixConn) (filter, error) {
-	// The rest of the message is the container's state, and is of no use here.
-	oob := make([]byte, unix.CmsgSpace(4))
-	_, size, _, _, err := conn.ReadMsgUnix(make([]byte, 1), oob)
+	fd, err := unixsock.ReceiveFD(conn)
 	if err != nil {
 		return filter{}, err
 	}
-	messages, err := unix.ParseSocketControlMessage(oob[:size])
-	if err != nil || len(messages) != 1 {
-		return filter{}, errors.New("the message holds no descriptor")
-	}
-	fds, err := unix.ParseUnixRights(&messages[0])
-	if err != nil {
-		return filter{}, err
-	}
-	// runc fails if the socket closes before it has written everything.
+	// The rest is the container's state. runc fails if the socket closes before it has written everything.
 	_, _ = io.Copy(io.Discard, conn)
-	return filter{os.NewFile(uintptr(fds[0]), "seccomp")}, nil
+	return filter{os.NewFile(uintptr(fd), "seccomp")}, nil
 }

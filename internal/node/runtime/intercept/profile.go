@@ -12,7 +12,7 @@ import (
 func asking(profile *specs.LinuxSeccomp, calls []Syscall, path string) (*specs.LinuxSeccomp, error) {
 	profile = orUnconfined(profile)
 	if profile.ListenerPath != "" {
-		return nil, errors.New("this node has a single ID, and needs the container's one seccomp listener for itself; remove listenerPath from the profile")
+		return nil, errors.New("kelp needs the container's one seccomp listener for itself, in single-ID mode and for direct sockets; remove listenerPath from the profile")
 	}
 	var asked []string
 	var added []specs.LinuxSyscall

@@ -51,7 +51,9 @@ func signalGuard(ctx context.Context, t *tracer.Tracer, features []Feature) Feat
 		}
 		return Later(func() Answer {
 			if err := t.Guard(call.Thread, guarded); err != nil {
-				complain.Do(func() { log.G(ctx).WithError(err).Warn("signals may interrupt a container's calls about IDs") })
+				complain.Do(func() {
+					log.G(ctx).WithError(err).Warn("signals may interrupt the calls that kelp answers for a container")
+				})
 			}
 			return Answer{}
 		})

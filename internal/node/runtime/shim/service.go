@@ -23,6 +23,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"kelp/internal/node/runtime/direct"
 	"kelp/internal/node/runtime/intercept"
 	"kelp/internal/node/runtime/limits"
 	"kelp/internal/node/runtime/pidlimit"
@@ -39,15 +40,17 @@ const killTimeout = 4 * time.Second
 // service is the task service of one pod.
 type service struct {
 	taskapi.TTRPCTaskService
-	node   spec.IDs
-	limits limits.Node
-	tree   proctree.Tree
-	tracer tracer.Tracer
+	node    spec.IDs
+	limits  limits.Node
+	tree    proctree.Tree
+	tracer  tracer.Tracer
+	stopper shutdown.Service
 	// controllers are the node's cgroup controllers, if it has any.
 	controllers []string
 
 	mu         sync.Mutex
 	containers map[string]*container
+	direct     *direct.Pod
 }
 
 type container struct {
@@ -62,7 +65,7 @@ type container struct {
 }
 
 func newService(ctx context.Context, upstream taskapi.TTRPCTaskService, stopper shutdown.Service, node spec.IDs, controllers []string) (*service, error) {
-	s := &service{TTRPCTaskService: upstream, node: node, controllers: controllers, containers: map[string]*container{}}
+	s := &service{TTRPCTaskService: upstream, node: node, stopper: stopper, controllers: controllers, containers: map[string]*container{}}
 	var err error
 	if s.limits, err = limits.ThisNode(); err != nil {
 		return nil, err

@@ -12,6 +12,7 @@ type registers struct{ unix.PtraceRegs }
 
 func (r *registers) setCall(number, a, b uint64) { r.Regs[8], r.Regs[0], r.Regs[1] = number, a, b }
 func (r *registers) result() int64               { return int64(r.Regs[0]) }
+func (r *registers) firstArgument() uint64       { return r.Regs[0] }
 func (r *registers) stack() uint64               { return r.Sp }
 
 // interrupted returns the call that a signal has just interrupted, or -1. The

@@ -75,7 +75,9 @@ func (f *family) handle(t *tracee, status unix.WaitStatus) error {
 // kernel then queues this signal again, and repeats the call since no handler ran.
 func (f *family) holdIfInterrupted(t *tracee) {
 	var r registers
-	if f.held[t.pid] != nil || t.registers(unix.PTRACE_GETREGSET, &r) != nil || !slices.Contains(f.guarded, t.interrupted(&r)) {
+	if f.held[t.pid] != nil || t.registers(unix.PTRACE_GETREGSET, &r) != nil {
+		return
+	} else if call := t.interrupted(&r); !slices.Contains(f.guarded, call) || waitsForPeer(t, call, int(int32(r.firstArgument()))) {
 		return
 	}
 	h, all := &hold{}, ^uint64(0)
@@ -83,6 +85,12 @@ func (f *family) holdIfInterrupted(t *tracee) {
 		f.held[t.pid] = h
 		f.addBusy(1)
 	}
+}
+
+// waitsForPeer reports whether a call is on a socket that blocks. It may last for ever, and so signals must end it.
+func waitsForPeer(t *tracee, call, fd int) bool {
+	return slices.Contains([]int{unix.SYS_CONNECT, unix.SYS_ACCEPT, unix.SYS_ACCEPT4, unix.SYS_SENDTO, unix.SYS_SENDMSG, unix.SYS_SENDMMSG}, call) &&
+		OpenFlags(t.pid, fd)&unix.O_NONBLOCK == 0
 }
 
 // release ends the hold that began when the tracee had the given ID, if there is one.

@@ -57,11 +57,16 @@ func Allowed() bool {
 func Traced(thread int) bool { return Status(thread, "TracerPid", 10) != 0 }
 
 // Status returns a number from /proc/PID/status, or 0 if the process has ended.
-func Status(pid int, name string, base int) uint64 {
-	text, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/status")
+func Status(pid int, name string, base int) uint64 { return field(pid, "status", name, base) }
+
+// OpenFlags returns the flags of a process's descriptor, such as O_NONBLOCK, or 0 if it has none by that number.
+func OpenFlags(pid, fd int) int { return int(field(pid, "fdinfo/"+strconv.Itoa(fd), "flags", 8)) }
+
+func field(pid int, file, name string, base int) uint64 {
+	text, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/" + file)
 	_, rest, _ := strings.Cut(string(text), "\n"+name+":\t")
-	field, _, _ := strings.Cut(rest, "\n")
-	n, _ := strconv.ParseUint(field, base, 64)
+	value, _, _ := strings.Cut(rest, "\n")
+	n, _ := strconv.ParseUint(value, base, 64)
 	return n
 }
 

@@ -1,0 +1,33 @@
+package relay
+
+import (
+	"golang.org/x/sys/unix"
+
+	"kelp/internal/host/net/poll"
+)
+
+// JoinUnless is Join, unless take has found the connection a way that needs no relay. take runs
+// on a goroutine of its own, before a byte has moved. If it is nil, this is just Join.
+func (ss *Streams) JoinUnless(take func() bool, accepted, dialled int, seen uint32, allowed func() bool, done func()) {
+	if take == nil {
+		ss.Join(accepted, dialled, seen, allowed, done)
+		return
+	}
+	ss.loop.Remove(dialled)
+	go func() {
+		if take() {
+			unix.Close(accepted)
+			unix.Close(dialled)
+			done()
+			return
+		}
+		ss.loop.Post(func() {
+			if ss.loop.Add(dialled, StreamEvents, poll.Func(nil)) == nil {
+				ss.Join(accepted, dialled, 0, allowed, done)
+			} else {
+				unix.Close(accepted)
+				done()
+			}
+		})
+	}()
+}
