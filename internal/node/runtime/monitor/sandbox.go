@@ -87,15 +87,17 @@ func ask[T any](ctx context.Context, socket, method string, arg any) (result T, 
 	return reply.Result, err
 }
 
-// idleWork is the CPU time that a sandbox may use before it is asked again. An idle
-// one wakes now and then, and takes a page fault for each page that it gives a program.
+// A sandbox is asked again once its processes have done this much. gVisor's kernel uses
+// some CPU time even when idle, but memory that it gives a program shows on the host.
 const (
-	idleWork   = 10 * time.Millisecond
+	idleWork   = 200 * time.Millisecond
 	idleFaults = 64
+	idleChange = 1 << 20
 )
 
 func (g *sandboxGauge) refresh(ctx context.Context, s proctree.Sample, limit uint64) error {
-	if s.Ran-g.sample.Ran < idleWork && s.MinorFaults < g.sample.MinorFaults+idleFaults && time.Since(g.measured) < measureLife &&
+	change := max(s.HeldAtMost, g.sample.HeldAtMost) - min(s.HeldAtMost, g.sample.HeldAtMost)
+	if s.Ran-g.sample.Ran < idleWork && s.MinorFaults < g.sample.MinorFaults+idleFaults && change < idleChange && time.Since(g.measured) < measureLife &&
 		(limit == 0 || g.last.Held() <= limit) {
 		return nil
 	}
