@@ -14,6 +14,7 @@ func (ss *Streams) JoinUnless(take func() bool, accepted, dialled int, seen uint
 		return
 	}
 	ss.loop.Remove(dialled)
+	releaseACK(dialled) // take may wait for the server to accept.
 	go func() {
 		if take() {
 			unix.Close(accepted)

@@ -78,8 +78,7 @@ func (e *end) Ready(events uint32) {
 	e.peer.pump()
 	if e.connecting && e.writable {
 		e.connecting = false
-		// This undoes HoldingACK. It fails only where the next read or write does too.
-		_ = unix.SetsockoptInt(e.fd, unix.SOL_TCP, unix.TCP_QUICKACK, 1)
+		releaseACK(e.fd)
 	}
 
 	switch {

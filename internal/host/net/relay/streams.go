@@ -33,14 +33,17 @@ func TCP(more ...sock.Option) sock.Spec {
 
 // HoldingACK describes a socket that is joined while it connects. The last packet of
 // its handshake then leaves with the client's first bytes, if those have come, and the
-// server wakes once and not twice. Only Join lets that packet go: without it, the
-// server's accept waits 200 ms.
+// server wakes once and not twice. Until releaseACK lets that packet go, the
+// server's accept waits, for up to 200 ms.
 func HoldingACK(s sock.Spec) sock.Spec {
 	s.Options = append(slices.Clip(s.Options), holdACK)
 	return s
 }
 
 var holdACK = sock.Int(unix.SOL_TCP, unix.TCP_QUICKACK, 0)
+
+// releaseACK undoes HoldingACK. It fails only where the next read or write does too.
+func releaseACK(fd int) { _ = unix.SetsockoptInt(fd, unix.SOL_TCP, unix.TCP_QUICKACK, 1) }
 
 func resetOnClose(fd int, on int32) error {
 	return unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: on})
