@@ -44,6 +44,7 @@ func TestConnect(t *testing.T) {
 	s.step("the node gains nothing", connectedProgramsAreShielded)
 	s.step("policies", connectedProgramsFollowPolicies)
 	s.step("a program serves a Service", connectedProgramsServe)
+	s.step("a program serves a Service with no selector", connectedProgramsServeInPlaceOfEndpoints)
 	s.step("a program serves a webhook", connectedProgramsServeWebhooks)
 	s.step("the proxy", proxyReachesTheCluster)
 	s.step("refusals", func(s terminal) {
@@ -231,9 +232,7 @@ func connectedProgramsServe(s terminal) {
 	s.eventually("kubectl get endpointslices -l kubernetes.io/service-name=web", s.podIP("client"))
 	s.equals(`kubectl exec client -c shell -- sh -c 'for i in $(seq 20); do wget -qO- web; done' | cut -d' ' -f1 | sort -u`, s.Host.Name)
 	s.run("kubectl label pod client run=client --overwrite")
-	// kelp and the slices' controller do not undo each other's work for ever.
-	const writes = `kubectl get --raw /metrics | awk '/^apiserver_request_total.*endpointslices.*verb="(PUT|POST)"/ { n += $2 } END { print n }'`
-	s.eventually(`first=$(` + writes + `); sleep 2; [ "$first" -gt 0 ] && [ "$(` + writes + `)" = "$first" ]`)
+	s.awaitNoWritesToSlices()
 	check(s.t, program.Process.Signal(syscall.SIGTERM))
 	awaitAsBefore()
 
@@ -245,6 +244,30 @@ func connectedProgramsServe(s terminal) {
 	awaitAsBefore()
 
 	s.start("exec kelp connect --serve web -- busybox httpd -f -p 127.0.0.1:8080").await("listen on 0.0.0.0")
+}
+
+func connectedProgramsServeInPlaceOfEndpoints(s terminal) {
+	const ready = `kubectl get endpointslices -l kubernetes.io/service-name=db -o json | jq -c '[.items[].endpoints[] | select(.conditions.ready != false) | .addresses[]] | sort'`
+	s.apply(`{apiVersion: v1, kind: Service, metadata: {name: db}, spec: {ports: [{port: 5432}]}}
+---
+{apiVersion: v1, kind: Endpoints, metadata: {name: db}, subsets: [{addresses: [{ip: 198.51.100.1}], ports: [{port: 5432}]}]}
+---
+{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, metadata: {name: by-hand, labels: {kubernetes.io/service-name: db}}, addressType: IPv4, endpoints: [{addresses: [198.51.100.2]}]}`)
+	s.eventually(ready, `["198.51.100.1","198.51.100.2"]`)
+	program := s.start("exec kelp connect --serve db -- sleep 600")
+	program.await("Serving db")
+	s.run(`kubectl patch endpointslice by-hand --type json -p '[{"op": "add", "path": "/endpoints/-", "value": {"addresses": ["198.51.100.3"]}}]'`)
+	s.awaitNoWritesToSlices()
+	s.equals(ready+" | grep -c 198.51 || true", "0")
+	check(s.t, program.Process.Kill())
+	s.eventually(ready, `["198.51.100.1","198.51.100.2","198.51.100.3"]`)
+}
+
+// awaitNoWritesToSlices fails if kelp and a controller undo each other's work for ever.
+func (s terminal) awaitNoWritesToSlices() {
+	s.t.Helper()
+	const writes = `kubectl get --raw /metrics | awk '/^apiserver_request_total.*endpointslices.*verb="(PUT|POST)"/ { n += $2 } END { print n }'`
+	s.eventually(`first=$(` + writes + `); sleep 2; [ "$first" -gt 0 ] && [ "$(` + writes + `)" = "$first" ]`)
 }
 
 func connectedProgramsServeWebhooks(s terminal) {

@@ -224,7 +224,7 @@ func directRules(l directLab) {
 		return nil
 	})
 	l.run(fmt.Sprintf("echo '  denyEgress: [%s/32]' >>kelp.yaml; %s --config kelp.yaml --advertise-address %s", l.outside.IPv4, upCommand, l.Host.IPv4))
-	open.await("\nE") // The kernel chooses the error.
+	open.await("ended")
 	l.fails(outward)
 }
 

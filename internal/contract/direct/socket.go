@@ -45,15 +45,6 @@ func Disconnect(fd int) error {
 	return nil
 }
 
-// Abort is Disconnect, or the nearest thing for a socket whose seal refuses that.
-func Abort(fd int) {
-	if Disconnect(fd) != nil {
-		// These fail only for a connection that has ended.
-		_ = unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
-		_ = unix.Shutdown(fd, unix.SHUT_RDWR)
-	}
-}
-
 // Await reports whether a socket has one of the events within a time.
 func Await(fd int, events int16, limit time.Duration) bool {
 	for deadline := time.Now().Add(limit); ; {

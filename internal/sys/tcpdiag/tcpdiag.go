@@ -18,8 +18,8 @@ type States uint32
 // Some sets.
 const (
 	Listening States = 1 << unix.BPF_TCP_LISTEN
-	// Open sockets can still send.
-	Open States = 1<<unix.BPF_TCP_ESTABLISHED | 1<<unix.BPF_TCP_CLOSE_WAIT
+	// Open sockets can still send, or wait for the last packet of a client's handshake.
+	Open States = 1<<unix.BPF_TCP_SYN_RECV | 1<<unix.BPF_TCP_ESTABLISHED | 1<<unix.BPF_TCP_CLOSE_WAIT
 	// Closing sockets have been closed, and their peers have not yet acknowledged all that they sent.
 	Closing States = 1<<unix.BPF_TCP_FIN_WAIT1 | 1<<unix.BPF_TCP_CLOSING | 1<<unix.BPF_TCP_LAST_ACK
 )

@@ -139,6 +139,7 @@ type agent struct {
 	guard     *hostGuard
 	proxy     *outbound.Proxy
 	publisher *inbound.Publisher
+	pods      *direct.Pods
 	// stopFollowing is set while followSiblings runs.
 	stopFollowing func()
 }
@@ -176,10 +177,10 @@ func (a *agent) start(ctx context.Context) error {
 		return err
 	}
 	a.guard = guard
-	pods := a.directPods()
+	a.pods = a.directPods()
 	a.proxy, err = outbound.Start(outbound.Config{
 		Spec: a.Spec, Gateway: thread, Intercept: a.Intercept,
-		Policy: policy, Closed: guard.Closes, Refusals: &a.refusals, Flows: flows, Bulk: bulk, Direct: pods,
+		Policy: policy, Closed: guard.Closes, Refusals: &a.refusals, Flows: flows, Bulk: bulk, Direct: a.pods,
 	}, tcpLoop, udpLoop)
 	if err != nil {
 		return err
@@ -190,7 +191,7 @@ func (a *agent) start(ctx context.Context) error {
 	}
 	api := inbound.NewServer(apiLoop, policy, owners, &a.refusals, relay.NewBulk(), quota.New(limits.API), flows)
 	published := inbound.NewServer(ingressLoop, policy, owners, &a.refusals, bulk, flows)
-	published.Direct = pods
+	published.Direct = a.pods
 	for _, loop := range loops {
 		a.run(ctx, loop, loop == apiLoop || loop == ingressLoop)
 	}

@@ -28,12 +28,12 @@ func (a *agent) directPods() *direct.Pods {
 
 // endDeniedDirect ends the direct connections that a change of the settings no longer allows.
 func (a *agent) endDeniedDirect(before, now config.Network) {
-	if a.Direct == "" || reflect.DeepEqual(before, now) {
+	if a.pods == nil || reflect.DeepEqual(before, now) {
 		return
 	}
 	moved := before.PublishAddress != now.PublishAddress || !slices.Equal(before.PortMappings, now.PortMappings)
 	held := a.publisher.Held()
-	direct.ResetDenied(func(label contract.Label, actual contract.Flow) bool {
+	a.pods.ResetDenied(func(label contract.Label, actual contract.Flow) bool {
 		switch label.Kind {
 		case contract.Outward:
 			return a.guard.policy.Allows(actual.Peer.Addr()) && !a.guard.Closes(ports.TCP, actual.Peer)

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,6 +27,9 @@ type Pods struct {
 	Sockets *os.File
 	// Conntrack is the node's table. Only Published needs it.
 	Conntrack *conntrack.Table
+
+	// offering is held for reading during each offer.
+	offering sync.RWMutex
 }
 
 // The next three methods are for the agent's loops. They never wait, and the nil Pods has no pods.
@@ -81,6 +85,8 @@ func (p *Pods) takesOffers(pod netip.Addr) bool {
 }
 
 func (p *Pods) offer(host int, o direct.Offer) bool {
+	p.offering.RLock()
+	defer p.offering.RUnlock()
 	r, err := p.reserve(o)
 	if err != nil {
 		return false

@@ -14,7 +14,10 @@ import (
 // ResetDenied ends the direct connections that are no longer allowed. allowed is given each one's
 // addresses on the host. The host keeps no copy of such a socket, since a copy would keep it open,
 // so this looks through the node's processes: in the outer user namespace, it can open no others.
-func ResetDenied(allowed func(_ direct.Label, actual direct.Flow) bool) {
+func (p *Pods) ResetDenied(allowed func(_ direct.Label, actual direct.Flow) bool) {
+	// A socket that is on offer is in no process of the node yet.
+	p.offering.Lock()
+	defer p.offering.Unlock()
 	// A process that ends meanwhile has no sockets left.
 	folders, _ := filepath.Glob("/proc/[0-9]*/fd")
 	for _, folder := range folders {
@@ -33,8 +36,8 @@ func ResetDenied(allowed func(_ direct.Label, actual direct.Flow) bool) {
 				continue
 			} else if fd, err := unix.PidfdGetfd(pidfd, number, 0); err == nil {
 				label, isDirect := direct.LabelOf(fd)
-				if actual := direct.FlowOf(fd).Unmap(); isDirect && actual.Peer.IsValid() && !allowed(label, actual) {
-					direct.Abort(fd)
+				if actual := direct.FlowOf(fd).Unmap(); isDirect && actual.Peer.IsValid() && !allowed(label, actual) && direct.Disconnect(fd) != nil {
+					_ = unix.Shutdown(fd, unix.SHUT_RDWR) // It is all that TLSLayer allows.
 				}
 				unix.Close(fd)
 			}

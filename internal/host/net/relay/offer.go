@@ -23,12 +23,14 @@ func (ss *Streams) JoinUnless(take func() bool, accepted, dialled int, seen uint
 			return
 		}
 		ss.loop.Post(func() {
-			if ss.loop.Add(dialled, StreamEvents, poll.Func(nil)) == nil {
+			if !allowed() { // ResetDenied has not seen it.
+				unix.Close(dialled)
+			} else if ss.loop.Add(dialled, StreamEvents, poll.Func(nil)) == nil {
 				ss.Join(accepted, dialled, 0, allowed, done)
-			} else {
-				unix.Close(accepted)
-				done()
+				return
 			}
+			unix.Close(accepted)
+			done()
 		})
 	}()
 }

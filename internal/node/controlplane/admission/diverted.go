@@ -2,11 +2,12 @@ package admission
 
 import (
 	"context"
+	"errors"
 	"io"
 	"slices"
 
 	discoveryv1 "k8s.io/api/discovery/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apiserver/pkg/admission"
 	genericoptions "k8s.io/apiserver/pkg/server/options"
 	"k8s.io/kubernetes/pkg/apis/discovery"
@@ -31,13 +32,15 @@ type diverter struct{ *admission.Handler }
 func (diverter) Admit(_ context.Context, a admission.Attributes, _ admission.ObjectInterfaces) error {
 	slice, ok := a.GetObject().(*discovery.EndpointSlice)
 	old, hasOld := a.GetOldObject().(*discovery.EndpointSlice)
-	if !ok || !hasOld || !divert.Is(slice) || !divert.Is(old) || equality.Semantic.DeepEqual(slice.Endpoints, old.Endpoints) {
+	options, _ := a.GetOperationOptions().(*metav1.UpdateOptions)
+	if !ok || !hasOld || !divert.Is(old) || options != nil && options.FieldManager == divert.Manager {
 		return nil
 	}
-	var public discoveryv1.EndpointSlice
-	if err := conversion.Convert_discovery_EndpointSlice_To_v1_EndpointSlice(slice, &public, nil); err != nil {
+	var before, public discoveryv1.EndpointSlice
+	if err := errors.Join(conversion.Convert_discovery_EndpointSlice_To_v1_EndpointSlice(old.DeepCopy(), &before, nil),
+		conversion.Convert_discovery_EndpointSlice_To_v1_EndpointSlice(slice, &public, nil)); err != nil {
 		return err
-	} else if err := divert.Apply(&public); err != nil {
+	} else if err := divert.Keep(&before, &public); err != nil {
 		return err
 	}
 	return conversion.Convert_v1_EndpointSlice_To_discovery_EndpointSlice(&public, slice, nil)

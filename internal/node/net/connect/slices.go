@@ -20,7 +20,7 @@ import (
 
 const (
 	// manager marks the EndpointSlices of programs, and nodeAnnotation names a program's node.
-	manager        = "kelp-connect"
+	manager        = divert.Manager
 	nodeAnnotation = "kelp/node"
 )
 

@@ -7,14 +7,19 @@ package divert
 import (
 	"encoding/json"
 	"slices"
+	"strings"
 
 	discoveryv1 "k8s.io/api/discovery/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 )
 
 // Annotation holds the true endpoints of a slice that is diverted.
 const Annotation = "kelp/diverted-endpoints"
+
+// Manager is the field manager of the writes that divert a slice and undo that.
+const Manager = "kelp-connect"
 
 // Is reports whether a slice is diverted.
 func Is(slice metav1.Object) bool {
@@ -41,6 +46,24 @@ func Apply(slice *discoveryv1.EndpointSlice) error {
 		slice.Endpoints[i].Conditions.Ready, slice.Endpoints[i].Conditions.Serving = new(false), new(false)
 	}
 	return nil
+}
+
+// Keep diverts what somebody else writes over the diverted slice old.
+func Keep(old, slice *discoveryv1.EndpointSlice) error {
+	// A controller writes what it knows. Anybody else hands back the conditions that they have read.
+	if !strings.HasSuffix(slice.Labels[discoveryv1.LabelManagedBy], "controller.k8s.io") {
+		truth := old.DeepCopy()
+		Undo(truth)
+		for i, e := range slice.Endpoints {
+			same := slices.IndexFunc(old.Endpoints, func(o discoveryv1.Endpoint) bool { return equality.Semantic.DeepEqual(o, e) })
+			if same >= 0 && same < len(truth.Endpoints) {
+				slice.Endpoints[i].Conditions = truth.Endpoints[same].Conditions
+			}
+		}
+	} else if equality.Semantic.DeepEqual(slice.Endpoints, old.Endpoints) && Is(slice) {
+		return nil
+	}
+	return Apply(slice)
 }
 
 // Undo is the reverse of Apply. If the annotation is damaged, the slice's controller mends the endpoints.

@@ -146,8 +146,7 @@ func (p *Pod) keep(listener uint64, c accepted) {
 		defer p.mu.Unlock()
 		kept := p.undelivered[listener]
 		if i := slices.IndexFunc(kept, func(k accepted) bool { return inode(k.fd) == id }); i >= 0 {
-			direct.Abort(kept[i].fd)
-			unix.Close(kept[i].fd)
+			drop(kept[i].fd)
 			if p.undelivered[listener] = slices.Delete(kept, i, i+1); len(kept) == 1 {
 				delete(p.undelivered, listener)
 			}

@@ -17,6 +17,9 @@ const (
 	sweepEvery = time.Second
 	// ordinaryTime is how long the host's offers are refused for a connection that went on without one.
 	ordinaryTime = 10 * time.Second
+	// unseenTime is how long a client repeats the end of its handshake to a listener whose queue is full.
+	// With a SYN cookie, the pod has no socket for it meanwhile.
+	unseenTime = 2 * time.Minute
 )
 
 // port is a TCP port, for one kind of socket.
@@ -33,6 +36,8 @@ type arrival struct {
 	host    int
 	// offered is set once an offer is reserved, and claimed once an accept has the ordinary connection.
 	offered, claimed bool
+	// queued is set once a sweep has seen the ordinary connection.
+	queued bool
 }
 
 func (a *arrival) isSettled() bool {
@@ -153,11 +158,13 @@ func (p *Pod) sweep() {
 		}
 	}
 	p.mu.Unlock()
-	queued := map[direct.Flow]bool{}
+	queued, listening := map[direct.Flow]bool{}, map[uint16]bool{}
 	listed := waiting && p.inNetwork(func() error {
-		sockets, err := tcpdiag.List(tcpdiag.Open)
+		sockets, err := tcpdiag.List(tcpdiag.Open | tcpdiag.Listening)
 		for _, s := range sockets {
-			queued[direct.Flow(s)] = true
+			if queued[direct.Flow(s)] = true; s.Peer.Port() == 0 {
+				listening[s.Local.Port()] = true
+			}
 		}
 		return err
 	}) == nil
@@ -165,11 +172,12 @@ func (p *Pod) sweep() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for flow, a := range p.arrivals {
-		if listed && !queued[flow] && !a.claimed && a.isSettled() && a.since.Before(began) {
+		a.queued = a.queued || queued[flow]
+		mayStillCome := !a.queued && listening[flow.Local.Port()] && time.Since(a.since) < unseenTime
+		if listed && !queued[flow] && !mayStillCome && !a.claimed && a.isSettled() && a.since.Before(began) {
 			delete(p.arrivals, flow)
 			if p.waiting--; a.host >= 0 {
-				direct.Abort(a.host)
-				unix.Close(a.host)
+				drop(a.host)
 			}
 		}
 	}

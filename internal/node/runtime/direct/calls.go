@@ -10,6 +10,7 @@ import (
 
 	"kelp/internal/contract/direct"
 	"kelp/internal/node/runtime/intercept"
+	"kelp/internal/node/runtime/tracer"
 )
 
 // Feature answers a container's calls about sockets.
@@ -38,10 +39,16 @@ func (p *Pod) answer(call intercept.Call) intercept.Answer {
 		// Its accepts would not pass here, and so would miss their direct sockets. Programs fall back to epoll.
 		return intercept.Outcome(unix.ENOSYS)
 	}
-	fd, err := call.Take(int(int32(call.Args[0])))
-	if errors.Is(err, unix.EMFILE) && (call.Number == unix.SYS_ACCEPT || call.Number == unix.SYS_ACCEPT4) {
-		return intercept.Outcome(unix.ENFILE) // The kernel's accept would miss the direct socket.
-	} else if err != nil {
+	number := int(int32(call.Args[0]))
+	fd, err := call.Take(number)
+	if err != nil {
+		// The kernel's accept would miss a direct socket, so none may come. That happens on an
+		// old kernel once a program's first thread has ended.
+		if (call.Number == unix.SYS_ACCEPT || call.Number == unix.SYS_ACCEPT4) && tracer.OpenFlags(call.Thread, number) != 0 && call.Waits() {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			clear(p.ports)
+		}
 		return intercept.Answer{}
 	}
 	defer unix.Close(fd)

@@ -195,11 +195,19 @@ func (p *Pod) finish(a *attempt, host int) {
 			delete(p.attempts, id)
 		}
 		if a.host >= 0 {
-			direct.Abort(a.host)
-			unix.Close(a.host)
+			drop(a.host)
 			a.host = -1
 		}
 	})
+}
+
+func stillHas(call intercept.Call, number int, id uint64) bool {
+	fd, err := call.Take(number)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	return inode(fd) == id
 }
 
 // conclude answers a call whose attempt is done.
@@ -209,7 +217,8 @@ func (p *Pod) conclude(call intercept.Call, id uint64, a *attempt, isBlocking bo
 	if !call.Waits() {
 		return intercept.Answer{}
 	} else if a.host >= 0 {
-		if err := call.Replace(int(int32(call.Args[0])), a.host); err != nil {
+		// Another thread may have closed the socket meanwhile, and have opened a file under its number.
+		if number := int(int32(call.Args[0])); !stillHas(call, number, id) || call.Replace(number, a.host) != nil {
 			return intercept.Outcome(unix.ECONNABORTED)
 		}
 		unix.Close(a.host)

@@ -42,6 +42,12 @@ func carryOptions(from, to int) {
 	_ = unix.SetNonblock(to, !blocks(from))
 }
 
+// drop resets a connection of which the shim has the only descriptor.
+func drop(fd int) {
+	_ = unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}) // It cannot fail for a socket.
+	unix.Close(fd)
+}
+
 func blocks(fd int) bool {
 	flags, _ := unix.FcntlInt(uintptr(fd), unix.F_GETFL, 0)
 	return flags&unix.O_NONBLOCK == 0

@@ -12,8 +12,9 @@ import (
 
 // Take returns a copy of one of the calling process's descriptors.
 func (c Call) Take(fd int) (int, error) {
-	// Only the first thread of a process has a pidfd on every kernel.
-	process, err := unix.PidfdOpen(c.Thread, 0)
+	// Before Linux 6.9, only the first thread of a process has a pidfd.
+	const ofThread = unix.O_EXCL
+	process, err := unix.PidfdOpen(c.Thread, ofThread)
 	if err != nil {
 		process, err = unix.PidfdOpen(int(tracer.Status(c.Thread, "Tgid", 10)), 0)
 	}
