@@ -67,10 +67,10 @@ func (a *app) delete() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			existed, was := c.Exists(), title(c)
-			if existed && !yes {
+			existed, was, workers := c.Exists(), title(c), cluster.WorkersToDelete(c)
+			if (existed || len(workers) > 0) && !yes {
 				question := "Delete " + subject(c) + " with all its objects, images and volumes"
-				for _, worker := range cluster.WorkersToDelete(c) {
+				for _, worker := range workers {
 					question += ", and its worker " + worker.Name
 				}
 				if err := a.confirm(ctx, question+"?"); err != nil {

@@ -35,7 +35,7 @@ once the new snapshot is whole. Whoever can read it can read every Secret and ac
 as the cluster's administrator. The host's folders (--mount) are not saved.
 
 Containers that can write to a volume are paused while the volumes are read, so
-that the copy shows one moment. Only the first node's files are saved. If another
+that the copy shows one moment. Only this host's node's files are saved. If another
 node has volumes or images of its own, the save fails and names that node.`,
 		Example: "  kelp snapshot save backup.kelp\n  kelp snapshot save --volumes=false --images=false objects.kelp",
 		Args:    oneFile,

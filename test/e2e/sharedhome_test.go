@@ -55,6 +55,10 @@ containers: [{name: main, image: registry.test/toolbox:1, command: [touch, /data
 	}
 	s.await("--for=jsonpath={.status.phase}=Succeeded pod/user pod/isolated pod/gvisor")
 	s.equals("ls site/kelp-volumes/volumes/* | xargs", "gvisor isolated user")
+
+	// A copy of the cluster must not delete what the original still uses.
+	s.run(fmt.Sprintf("kelp snapshot save --volumes=false --images=false copy.kelp; kelp down --now; kelp snapshot restore --name copy --timeout %v copy.kelp", patience))
+	s.equals(`kelp kubectl --name copy get pv -o jsonpath='{.items[?(@.spec.claimRef.name=="named")].spec.persistentVolumeReclaimPolicy}'`, "Retain")
 }
 
 func TestNextJobHasOtherHosts(t *testing.T) {

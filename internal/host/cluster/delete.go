@@ -40,7 +40,7 @@ func ToDelete(c state.Cluster, node string) (state.Cluster, error) {
 	if parent := (state.Cluster{Home: c.Home, Name: record.Parent()}); parent.Name != "" && parent.Exists() {
 		return c, fmt.Errorf("%q is no cluster, but a node of the cluster %q, so nothing was deleted; to delete that node, run %s", c.Name, parent.Name, deleteNodeCommand(parent, c.Name))
 	}
-	for _, each := range append(siblings, c) {
+	for _, each := range slices.Concat(siblings, WorkersToDelete(c), []state.Cluster{c}) {
 		if err := cmp.Or(each.CheckOwn(), refuseMounts(each.Dir())); err != nil {
 			return c, err
 		}

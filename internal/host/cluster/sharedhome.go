@@ -176,35 +176,39 @@ func dropLostWorkers(ctx context.Context, c state.Cluster, old *state.Record, p 
 // orphanFile is in the folder of a worker whose cluster is deleted, and names that cluster.
 func orphanFile(worker state.Cluster) string { return filepath.Join(worker.Dir(), "deleted-cluster") }
 
-// WorkersToDelete lists the joined workers whose folders go with c.
-func WorkersToDelete(c state.Cluster) []state.Cluster {
+// WorkersToDelete lists the joined workers whose folders go with c, and those that an earlier delete of that name had to leave.
+func WorkersToDelete(c state.Cluster) (workers []state.Cluster) {
 	r, _ := c.Load()
-	members, _ := c.Node().Peers().Load()
-	if len(members) == 0 || (&membership{members: members}).hasOtherControlPlane(c.NodeName(r)) {
-		return nil // The cluster may go on.
+	// With another control-plane node, the cluster may go on.
+	if members, _ := c.Node().Peers().Load(); len(members) > 0 && !(&membership{members: members}).hasOtherControlPlane(c.NodeName(r)) {
+		workers = homeWorkers(c)
 	}
-	return homeWorkers(c)
+	all, _ := c.Home.Clusters()
+	for _, worker := range all {
+		if name, _ := os.ReadFile(orphanFile(worker)); string(name) == c.Name && !slices.Contains(workers, worker) {
+			workers = append(workers, worker)
+		}
+	}
+	return workers
 }
 
 // discardWorkers deletes the folders of the workers of a cluster that is to end. One that
 // runs on another host cannot be stopped from here, and is left to the next delete.
 func discardWorkers(ctx context.Context, c state.Cluster, p Progress) error {
-	for _, worker := range WorkersToDelete(c) {
+	workers := WorkersToDelete(c)
+	for _, worker := range workers {
 		if err := atomicfile.Write(orphanFile(worker), []byte(c.Name), 0o600); err != nil {
 			return err
 		}
 	}
-	all, err := c.Home.Clusters()
-	for _, worker := range all {
-		if name, _ := os.ReadFile(orphanFile(worker)); string(name) != c.Name {
-			continue
-		} else if worker.Node().Locked() {
+	for _, worker := range workers {
+		if worker.Node().Locked() {
 			p.Note(fmt.Sprintf("the worker %s still runs, so its folder stays; run kelp delete --name %[1]s on its host, or this command again once it has ended", worker.Name))
-		} else if err := refuseMounts(worker.Dir()); err != nil {
+		} else if _, err := UninstallService(ctx, worker, p); err != nil { // It would make a new cluster at the next boot.
 			return err
 		} else if err := discard(ctx, worker, p); err != nil {
 			return err
 		}
 	}
-	return err
+	return nil
 }

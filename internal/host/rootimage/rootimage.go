@@ -88,7 +88,8 @@ func findTop(archive *tar.Reader) (top string, isRoot bool) {
 			continue
 		case isOfImageArchive(parts[0]):
 			return "", false
-		case slices.Contains(topNames, parts[0]):
+		// People also keep a whole root in a folder of one of these names.
+		case slices.Contains(topNames, parts[0]) && !slices.Contains([]string{"root", "tmp", "mnt"}, parts[0]):
 			return "", true
 		}
 		first = cmp.Or(first, parts[0])

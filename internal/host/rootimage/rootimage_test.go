@@ -126,7 +126,7 @@ func TestFoldersAndTheirTarsAgree(t *testing.T) {
 	if err != nil || len(want) != 6 || want["usr/bin/b"] != describe(tar.TypeLink, 0o644, "app/a") || want["bin"] != describe(tar.TypeSymlink, 0o777, "/usr/bin") {
 		t.Fatal(want, err)
 	}
-	for _, script := range []string{"tar --sort=name -cC fs .", "tar --sort=name -cz fs"} {
+	for _, script := range []string{"tar --sort=name -cC fs .", "tar --sort=name -cz fs", "cp -a fs root; tar --sort=name -c root"} {
 		if _, got, err := convert(t, bytes.NewReader(shell(script))); err != nil || !maps.Equal(got, want) {
 			t.Errorf("%s: got %v, %v, want %v", script, got, err, want)
 		}

@@ -17,10 +17,12 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
 	"k8s.io/client-go/kubernetes/scheme"
+	volumehelpers "k8s.io/component-helpers/storage/volume"
 
 	"kelp/internal/contract/member"
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/snapshot"
+	"kelp/internal/node/addon/storage"
 	"kelp/internal/node/controlplane/etcdcheck"
 	"kelp/internal/sys/atomicfile"
 )
@@ -102,11 +104,39 @@ func Settle(ctx context.Context, n *plan.Node) error {
 	if err := makeFirst(ctx, n, etcd); err != nil {
 		return fmt.Errorf("make the snapshot's node the first: %w", err)
 	}
+	if err := retainShared(ctx, etcd); err != nil {
+		return fmt.Errorf("protect the snapshot's shared volumes: %w", err)
+	}
 	if err := os.Remove(snapshot.Pending); err != nil {
 		return err
 	}
 	// If a power cut brought it back, the nodes that have joined since would go.
 	return atomicfile.SyncDir(filepath.Dir(snapshot.Pending))
+}
+
+// retainShared keeps a restored cluster from deleting the folders of shared volumes. They
+// are in no snapshot, and the cluster that was saved may still use them.
+func retainShared(ctx context.Context, etcd *clientv3.Client) error {
+	found, err := etcd.Get(ctx, "/registry/persistentvolumes/", clientv3.WithPrefix())
+	if err != nil {
+		return err
+	}
+	codec := protobuf.NewSerializer(scheme.Scheme, scheme.Scheme)
+	for _, stored := range found.Kvs {
+		var volume corev1.PersistentVolume
+		if _, _, err := codec.Decode(stored.Value, nil, &volume); err != nil || volume.Annotations[volumehelpers.AnnDynamicallyProvisioned] != storage.SharedProvisioner {
+			continue
+		}
+		volume.APIVersion, volume.Kind, volume.Spec.PersistentVolumeReclaimPolicy = "v1", "PersistentVolume", corev1.PersistentVolumeReclaimRetain
+		value, err := runtime.Encode(codec, &volume)
+		if err == nil {
+			_, err = etcd.Put(ctx, string(stored.Key), string(value))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // makeFirst takes from the Node of a control-plane node that had joined its place among
