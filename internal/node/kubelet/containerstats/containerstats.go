@@ -3,6 +3,7 @@
 package containerstats
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -78,7 +79,10 @@ func (r *Reader) Read(ctx context.Context, containerd *grpc.ClientConn) (map[str
 		case r.Node.Controls(cgroup.CPU) && sample.Cpu != nil:
 			sample.Cpu.CFS = throttling(box.pod, c.Id)
 		}
-		info := entry(box.pod, c.Id, specOf(status, sample), sample)
+		spec := specOf(status, sample)
+		// The status has the first of all the names that the image has on this node.
+		spec.Image = cmp.Or(c.GetImage().GetUserSpecifiedImage(), spec.Image)
+		info := entry(box.pod, c.Id, spec, sample)
 		infos[info.Name] = info
 		// A cgroup has a weight, from which the shares cannot be worked out again.
 		if pod := infos[box.pod]; pod != nil && info.Spec.HasCpu {
