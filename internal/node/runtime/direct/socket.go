@@ -15,17 +15,17 @@ import (
 type option struct{ level, name int }
 
 // carried are the options that a program may have set before it has its direct socket, or on its listener.
+// The congestion control is not among them: the pod's default would replace the one that the host's admin has chosen.
 var carried = []option{
 	{unix.SOL_SOCKET, unix.SO_KEEPALIVE}, {unix.SOL_SOCKET, unix.SO_LINGER}, {unix.SOL_SOCKET, unix.SO_OOBINLINE}, {unix.SOL_SOCKET, unix.SO_RCVLOWAT},
 	{unix.SOL_SOCKET, unix.SO_RCVTIMEO}, {unix.SOL_SOCKET, unix.SO_SNDTIMEO}, {unix.SOL_SOCKET, unix.SO_ZEROCOPY},
 	{unix.SOL_TCP, unix.TCP_NODELAY}, {unix.SOL_TCP, unix.TCP_CORK}, {unix.SOL_TCP, unix.TCP_NOTSENT_LOWAT}, {unix.SOL_TCP, unix.TCP_USER_TIMEOUT},
-	{unix.SOL_TCP, unix.TCP_KEEPIDLE}, {unix.SOL_TCP, unix.TCP_KEEPINTVL}, {unix.SOL_TCP, unix.TCP_KEEPCNT}, {unix.SOL_TCP, unix.TCP_CONGESTION},
+	{unix.SOL_TCP, unix.TCP_KEEPIDLE}, {unix.SOL_TCP, unix.TCP_KEEPINTVL}, {unix.SOL_TCP, unix.TCP_KEEPCNT},
 }
 
 func (o option) get(fd, room int) []byte { return direct.Option(fd, o.level, o.name, room) }
 
-// carryOptions makes the host's socket behave as the pod's would. An option that the host
-// refuses, such as a congestion control that it does not allow, keeps the host's value.
+// carryOptions makes the host's socket behave as the pod's would. An option that the host refuses keeps the host's value.
 func carryOptions(from, to int) {
 	for _, o := range carried {
 		if value := o.get(from, 16); value != nil && !bytes.Equal(value, o.get(to, 16)) {
