@@ -41,7 +41,7 @@ var (
 )
 
 // directName is kelp with direct sockets, which are for TCP alone.
-const directName = "kelp direct"
+const directName = "direct"
 
 var contenders = []contender{
 	{name: "host", port: 5010, routes: anyRoute, start: startBare},

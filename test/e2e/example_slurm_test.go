@@ -190,14 +190,14 @@ func TestExampleMPI(t *testing.T) {
 	check(t, err)
 	check(t, s.CopyFile(archive, "mpi.tar"))
 
-	s.write("direct.yaml", "{apiVersion: kelp/v1, network: {directSockets: true, allowUnsealedSockets: true}}")
+	s.write("slurm/direct.yaml", "{apiVersion: kelp/v1, network: {directSockets: true, allowUnsealedSockets: true}}")
 
 	// The second job has another first host, more hosts, direct sockets, and no image to load.
 	for i, run := range []struct {
 		hosts site
 		login terminal
 		image string
-	}{{all[:2], all[3], "mpi.tar"}, {all[1:], all[0].with("KELP_CONFIG=direct.yaml"), ""}} {
+	}{{all[:2], all[3], "mpi.tar"}, {all[1:], all[0].with("KELP_CONFIG="+s.Path("slurm/direct.yaml")), ""}} {
 		run.login.step(fmt.Sprint("job ", i+1), func(s terminal) {
 			s = run.hosts.submit(s, "slurm/mpi.yaml "+run.image)
 			s.eventually("grep -e '^Running job' -e '^kelp.sbatch' slurm-$JOB.out")
