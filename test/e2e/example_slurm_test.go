@@ -197,7 +197,7 @@ func TestExampleMPI(t *testing.T) {
 		hosts site
 		login terminal
 		image string
-	}{{all[:2], all[3], "mpi.tar"}, {all[1:], all[0].with("KELP_CONFIG="+s.Path("slurm/direct.yaml")), ""}} {
+	}{{all[:2], all[3], "mpi.tar"}, {all[1:], all[0].with("KELP_CONFIG=" + s.Path("slurm/direct.yaml")), ""}} {
 		run.login.step(fmt.Sprint("job ", i+1), func(s terminal) {
 			s = run.hosts.submit(s, "slurm/mpi.yaml "+run.image)
 			s.eventually("grep -e '^Running job' -e '^kelp.sbatch' slurm-$JOB.out")
