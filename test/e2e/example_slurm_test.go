@@ -190,7 +190,7 @@ func TestExampleMPI(t *testing.T) {
 	check(t, err)
 	check(t, s.CopyFile(archive, "mpi.tar"))
 
-	s.write("slurm/direct.yaml", "{apiVersion: kelp/v1, network: {directSockets: true, allowUnsealedSockets: true}}")
+	s.write("slurm/direct.yaml", "apiVersion: kelp/v1\nnetwork: {directSockets: true, allowUnsealedSockets: true}\n")
 
 	// The second job has another first host, more hosts, direct sockets, and no image to load.
 	for i, run := range []struct {
