@@ -137,7 +137,7 @@ State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/ke
 	root.PersistentFlags().StringVar(&a.name, "name", cmp.Or(os.Getenv(cluster.NameVariable), cluster.DefaultName), "the cluster to act on; also $KELP_CLUSTER")
 	_ = root.RegisterFlagCompletionFunc("name", a.completeNames)
 	root.AddCommand(
-		a.up(), a.join(), a.token(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
+		a.up(), a.join(), a.token(), a.login(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
 		a.kubectl(), a.kubeconfig(), a.shell(), a.connect(), a.proxy(), a.attach(), a.image(), a.build(), a.builder(), a.snapshot(), a.service(), a.version(),
 	)
 	root.InitDefaultCompletionCmd()

@@ -10,7 +10,7 @@ import (
 // helpGroups head the help. Any other command is listed after them.
 var helpGroups = []struct{ title, commands string }{
 	{"Run a cluster:", "up down delete list"},
-	{"Use a cluster:", "kubectl kubeconfig build builder image connect proxy shell"},
+	{"Use a cluster:", "kubectl kubeconfig login build builder image connect proxy shell"},
 	{"Add hosts, back up, and run as a service:", "token join snapshot service"},
 	{"Troubleshoot:", "status logs doctor"},
 }

@@ -148,6 +148,8 @@ func (r *rootCommand) prepare(ctx context.Context, name string) error {
 			r.keepResult(file)
 			return cluster.CheckDestination(state.Home(cmp.Or(os.Getenv("KELP_HOME"), asroot.Home)), file)
 		}
+	case name == "login create":
+		return keepPrivate(r.Out)
 	case bundle:
 		r.keepResult(bundleName(r.own, time.Now()))
 	case name == "shell" || name == "builder connect" || name == attachCommand:

@@ -33,6 +33,8 @@ func TestControlPlanes(t *testing.T) {
 	bob.equals("kubectl get nodes -l node-role.kubernetes.io/control-plane -o name | wc -l", "3")
 	bob.equals("kubectl -n kube-system get lease kelp-controllers -o jsonpath={.spec.holderIdentity}", "kelp")
 
+	checkLoginEverywhere(bob, cy, dee)
+
 	bob.startNetPodsOn(bob, bob.Host.Name, "balanced")
 	client := bob.startNetPodsOn(dee, dee.Host.Name, "client")[0]
 	bob.netService("before", "balanced", 80, "type: LoadBalancer")

@@ -67,6 +67,7 @@ func TestRootsClusterRunsAsAnAccountOfItsOwn(t *testing.T) {
 			kelp build -o built.tar src; kelp image save -o saved.tar localhost/src; stat -c '%U %a' built.tar saved.tar`, "localhost/src:latest\nroot 600\nroot 600")
 		s.prints(upCommand+" --registry; kelp build -t localhost:5001/app --push src; curl -fsS localhost:5001/v2/_catalog", `["app"]`)
 		other.in(s.t).fails("curl -fsS localhost:5001/v2/_catalog")
+		s.giveLogin(other, "bob", "--role view -A").eventually("kubectl get pods", "web")
 		s.equals("echo typed | kelp shell -- cat", "typed")
 		s.useShell("kelp shell")
 	})

@@ -60,6 +60,9 @@ func (f Family) DNS() netip.Addr { return nth(f.Nodes, 4) }
 // MeshHop is the node's next hop towards the other nodes.
 func (f Family) MeshHop() netip.Addr { return nth(f.Nodes, 5) }
 
+// OtherUser is the source that the API server sees for the host's other users.
+func (f Family) OtherUser() netip.Addr { return nth(f.Nodes, 6) }
+
 const firstNode = 10
 
 // Node is the InternalIP of the node with this index, counted from 0.

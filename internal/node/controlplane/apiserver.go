@@ -30,6 +30,7 @@ import (
 	"kelp/internal/node/component"
 	"kelp/internal/node/controlplane/admission"
 	"kelp/internal/node/controlplane/etcd"
+	"kelp/internal/node/controlplane/logins"
 	"kelp/internal/node/controlplane/membership"
 	"kelp/internal/node/controlplane/metrics"
 	"kelp/internal/sys/linger"
@@ -134,6 +135,10 @@ func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o o
 	metrics.Announce(&config.Aggregator.GenericConfig.Config)
 	nodes := config.KubeAPIs.ControlPlane.VersionedInformers.Core().V1().Nodes().Informer()
 	if err := membership.Gate(&config.Aggregator.GenericConfig.Config, nodes, n, admin); err != nil {
+		return err
+	}
+	roles := config.KubeAPIs.ControlPlane.VersionedInformers.Rbac().V1().ClusterRoles().Informer()
+	if err := logins.Gate(&config.Aggregator.GenericConfig.Config, roles, n); err != nil {
 		return err
 	}
 	completed, err := config.Complete()

@@ -131,7 +131,7 @@ func (p *Policy) Family(a netip.Addr) addrs.Family {
 // Inside reports whether a can be the address of a pod, a Service or a node.
 func (p *Policy) Inside(a netip.Addr) bool {
 	f := p.Family(a)
-	return f.Contains(a) && a != f.Gateway() && a != f.Host() && a != f.Client()
+	return f.Contains(a) && a != f.Gateway() && a != f.Host() && a != f.Client() && a != f.OtherUser()
 }
 
 // Allows reports whether the cluster may send to the outside address a.

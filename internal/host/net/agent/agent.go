@@ -52,6 +52,8 @@ type Options struct {
 	// Settings are the newest. Later ones come as changes.
 	Settings plan.Settings
 	APIPort  uint16
+	// ControlPlane is set if the node has an API server of its own.
+	ControlPlane bool
 	// JoinAddress is where other hosts reach the API, if they may.
 	JoinAddress netip.AddrPort
 	// Mixed is set for a node of a cluster that is not kelp's, which has no API here.
@@ -86,15 +88,18 @@ type Files struct {
 	// Gateway is the namespace, and Control the listener for the node. Status and
 	// Changes are the child's ends of a wire.Socketpair each.
 	Gateway, Control, Status, Changes *os.File
+	// NodeSockets is the folder that the node sees as nodefs.Sockets.
+	NodeSockets *os.File
 	// Owners goes with Options.Admitted.
 	Owners *os.File
 	// Direct is set if pods may have direct sockets.
 	Direct *DirectFiles
 }
 
-// The descriptors that an agent has only if it needs them.
+// The descriptors that an agent uses only if it needs them.
 const (
-	fdOwners = iota + 7
+	fdNodeSockets = iota + 7
+	fdOwners
 	fdSockets
 	fdConntrack
 )
@@ -104,7 +109,7 @@ func Command(o Options, f Files) *exec.Cmd {
 	cmd := exec.Command("/proc/self/exe", Entry)
 	cmd.Args[0] = "kelp"
 	cmd.Stdin = optionsFormat.Input(o)
-	cmd.ExtraFiles = []*os.File{f.Gateway, f.Control, f.Status, f.Changes, f.Owners}
+	cmd.ExtraFiles = []*os.File{f.Gateway, f.Control, f.Status, f.Changes, f.NodeSockets, f.Owners}
 	if f.Direct != nil {
 		cmd.ExtraFiles = append(cmd.ExtraFiles, f.Direct.Sockets, f.Direct.Conntrack)
 	}
@@ -203,14 +208,14 @@ func (a *agent) start(ctx context.Context) error {
 	if a.Mixed != nil {
 		err = a.serveMixed(ctx, api, thread)
 	} else {
-		err = a.serveAPI(ctx, api, address, true)
+		err = a.serveAPI(ctx, api, address, inbound.Route{OwnerOnly: true, Others: a.otherUsers(limits)})
 	}
 	if err != nil {
 		return err
 	}
 	// Strangers get none of the connections that are kept for the owner.
 	if a.JoinAddress.IsValid() && !a.JoinAddress.Addr().IsLoopback() {
-		if err := a.serveAPI(ctx, published, a.JoinAddress, false); err != nil {
+		if err := a.serveAPI(ctx, published, a.JoinAddress, inbound.Route{}); err != nil {
 			return err
 		}
 	}
@@ -277,9 +282,9 @@ func (a *agent) run(ctx context.Context, loop *poll.Loop, inGateway bool) {
 	})
 }
 
-func (a *agent) serveAPI(ctx context.Context, server *inbound.Server, address netip.AddrPort, ownerOnly bool) error {
-	target := netip.AddrPortFrom(a.Spec.Addresses.IPv4.Node(a.Spec.Index), nodefs.APIPort)
-	switch err := server.Listen(ctx, ports.TCP, address, inbound.Route{Targets: []netip.AddrPort{target}, OwnerOnly: ownerOnly, API: true}); {
+func (a *agent) serveAPI(ctx context.Context, server *inbound.Server, address netip.AddrPort, route inbound.Route) error {
+	route.API, route.Targets = true, []netip.AddrPort{netip.AddrPortFrom(a.Spec.Addresses.IPv4.Node(a.Spec.Index), nodefs.APIPort)}
+	switch err := server.Listen(ctx, ports.TCP, address, route); {
 	case err == nil:
 		return nil
 	case errors.Is(err, unix.EADDRINUSE):

@@ -54,6 +54,8 @@ type Route struct {
 	OwnerOnly    bool
 	// API is set if the listener is the API's, which no setting opens to other users.
 	API bool
+	// Others may be set with OwnerOnly.
+	Others *OtherUsers
 }
 
 // listener is one socket on the host.
@@ -157,7 +159,10 @@ func (r Route) pick(client netip.Addr, turn int) netip.AddrPort {
 
 // admit chooses the two ends in the cluster for a client, or refuses it.
 func (l *listener) admit(client, server netip.AddrPort) (source, target netip.AddrPort, ok bool) {
-	if reason := l.objection(client, server); reason != "" {
+	reason := l.objection(client, server)
+	if o := l.route.Others; reason == refusal.OtherUserAtAPI && o != nil && o.Admitted() {
+		return netip.AddrPortFrom(o.Source, 0), l.route.Targets[0], true
+	} else if reason != "" {
 		flow := refusal.Flow{Protocol: ports.TCP, Src: client, Dst: server}
 		if l.protocol == unix.IPPROTO_UDP {
 			flow.Protocol = ports.UDP

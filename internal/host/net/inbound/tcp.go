@@ -7,7 +7,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/host/net/poll"
-	"kelp/internal/host/net/quota"
 	"kelp/internal/host/net/relay"
 	"kelp/internal/host/net/sock"
 )
@@ -34,21 +33,20 @@ func (l *listener) connect(fd int, client netip.AddrPort) bool {
 	if !ok {
 		return false
 	}
-	i := slices.IndexFunc(l.pools, func(p *quota.Pool) bool { return p.Take(client.Addr()) })
-	if i < 0 {
+	giveBack := l.take(client.Addr(), l.route.Others != nil && source.Addr() == l.route.Others.Source)
+	if giveBack == nil {
 		return false
 	}
-	pool := l.pools[i]
 	inner, err := l.Direct.Marked(relay.HoldingACK(gatewayTCP)).Dial(source, target)
 	if err == nil {
 		err = l.loop.Add(inner, relay.StreamEvents, poll.Func(nil))
 	}
 	if err != nil {
-		pool.Return(client.Addr())
+		giveBack()
 		return false
 	}
 	isOwner := l.route.OwnerOnly
-	l.streams.JoinUnless(l.Direct.Published(fd, inner, target), fd, inner, 0, func() bool { return l.stillAdmits(client, sock.Local(fd), isOwner) }, func() { pool.Return(client.Addr()) })
+	l.streams.JoinUnless(l.Direct.Published(fd, inner, target), fd, inner, 0, func() bool { return l.stillAdmits(client, sock.Local(fd), isOwner) }, giveBack)
 	return true
 }
 

@@ -50,7 +50,7 @@ func (r Reason) explain(f Flow) string {
 	case OtherUser:
 		why = stranger + "; network.publishToAllUsers admits other users"
 	case OtherUserAtAPI:
-		why = stranger + "; other users reach the API only at the address of --advertise-address"
+		why = stranger + "; kelp login create gives another user a login"
 	case SourceRange:
 		why = "the client is outside the Service's loadBalancerSourceRanges; add its address there to admit it"
 	}

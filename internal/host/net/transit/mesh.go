@@ -88,7 +88,7 @@ func (s Spec) configureMesh() error {
 			addAddress(link, f.Node(s.Index)),
 			addNeighbour(link, f.MeshHop(), meshHopMAC),
 			addRoutes(link, f.MeshHop(), f.Pods, f.Nodes),
-			addRoutes(uplink, f.Gateway(), f.PodSlice(s.Index), single(f.Host()), single(f.Client())),
+			addRoutes(uplink, f.Gateway(), f.PodSlice(s.Index), single(f.Host()), single(f.Client()), single(f.OtherUser())),
 		)
 	}
 	return err

@@ -151,7 +151,7 @@ func connect(ctx context.Context, o Options, intercept func(*transit.Gateway) er
 }
 
 func (l *Link) addAgent(o Options, spec transit.Spec, node *os.File) (err error) {
-	files := agent.Files{Gateway: l.gateway.Namespace(), Owners: o.Owners}
+	files := agent.Files{Gateway: l.gateway.Namespace(), NodeSockets: o.Sockets, Owners: o.Owners}
 	if l.seal != "" {
 		if files.Direct, err = l.directAgentFiles(o, node); err != nil {
 			return err
@@ -173,6 +173,7 @@ func (l *Link) addAgent(o Options, spec transit.Spec, node *os.File) (err error)
 	options := agent.Options{
 		Spec: spec, Intercept: l.driver == config.DriverBuiltin, APIPort: o.APIPort, Mixed: o.Plan.Mixed, Admitted: o.Admitted, Direct: l.seal,
 		Node: o.Plan.Name, Cluster: o.Plan.Cluster, Folder: o.Folder, Siblings: o.Plan.Role.IsSibling() || o.Plan.Config.Nodes.Count > 1,
+		ControlPlane: !o.Plan.Role.IsWorker(),
 	}
 	if o.Plan.Member != nil {
 		options.JoinAddress = o.Plan.Member.API

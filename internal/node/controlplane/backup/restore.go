@@ -107,6 +107,9 @@ func Settle(ctx context.Context, n *plan.Node) error {
 	if err := retainShared(ctx, etcd); err != nil {
 		return fmt.Errorf("protect the snapshot's shared volumes: %w", err)
 	}
+	if err := endLogins(ctx, etcd); err != nil {
+		return err
+	}
 	if err := os.Remove(snapshot.Pending); err != nil {
 		return err
 	}
