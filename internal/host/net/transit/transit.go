@@ -215,6 +215,7 @@ func (g *Gateway) Forward(name string, mtu int, routers ...netip.Addr) error {
 			"ipv4/ip_forward": "1", "ipv6/conf/all/forwarding": "1",
 			// A pod hears of each refusal, and not only of one a second.
 			"ipv4/icmp_ratelimit": "0", "ipv6/icmp/ratelimit": "0",
+			"ipv6/conf/" + name + "/addr_gen_mode": "1",
 		})
 		if err != nil {
 			return err
@@ -225,9 +226,16 @@ func (g *Gateway) Forward(name string, mtu int, routers ...netip.Addr) error {
 		if err == nil && mtu != 0 {
 			err = netlink.LinkSetMTU(link, mtu)
 		}
+		if err == nil && g.spec.IPv6 {
+			err = addAddress(link, outLinkLocal)
+		}
 		return err
 	})
 }
+
+// outLinkLocal is the link-local address of a driver's link. The kernel would first try out one of
+// its own, with packets from "::", and pasta sends its answers to the last address that it has seen.
+var outLinkLocal = netip.MustParseAddr("fe80::100")
 
 // Way is how a driver's link leads out, for one IP version.
 type Way struct{ Address, Router netip.Addr }

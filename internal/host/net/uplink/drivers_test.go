@@ -23,7 +23,7 @@ func TestLongestRuleList(t *testing.T) {
 	r := newRig(t, rigOptions{Network: settings, prepare: offerTun})
 	r.serve(r.peer, 7, echo)
 	r.fails(syscall.EHOSTUNREACH)(r.fromPod("tcp", at(r.peer.IPv4, 7)))
-	r.hears("hello\n")(r.fromPod("tcp", at(r.peer.IPv6, 7)))
+	r.reaches("tcp", at(r.peer.IPv6, 7))
 }
 
 func offerTun(r *rig) { r.check(r.host.OfferTun(r.Context())) }
@@ -48,7 +48,7 @@ func TestTapDrivers(t *testing.T) {
 					t.Errorf("from %s: got %s, %v; want %s", peer, got, err, want)
 				}
 				r.serveUDP(r.peer, at(peer, 7), echoUDP)
-				r.hears("hello\n")(r.fromPod("udp", at(peer, 7)))
+				r.reaches("udp", at(peer, 7))
 			}
 			r.lookUp("peer.test", r.peer.IPv4)
 			r.checkRealClients()
@@ -56,7 +56,7 @@ func TestTapDrivers(t *testing.T) {
 			r.hears("hello\n")(r.dial(r.user, "tcp", anyone, at(loopback4, apiPort)))
 
 			r.signal(outLink, syscall.SIGKILL)
-			r.hears("hello\n")(r.fromPod("tcp", at(r.peer.IPv4, 7)))
+			r.reaches("tcp", at(r.peer.IPv4, 7))
 		})
 		t.Run(string(driver)+" reach", func(t *testing.T) {
 			settings := reachSettings
@@ -82,7 +82,7 @@ func TestFallback(t *testing.T) {
 				t.Errorf("got the driver %s and the notes %q, want %s and a word on it", r.Driver, r.Notes, want)
 			}
 			r.serve(r.peer, 7, echo)
-			r.hears("hello\n")(r.fromPod("tcp", at(r.peer.IPv4, 7)))
+			r.reaches("tcp", at(r.peer.IPv4, 7))
 		})
 	}
 }

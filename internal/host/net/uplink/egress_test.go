@@ -209,7 +209,7 @@ func TestAgentRestart(t *testing.T) {
 	_, err := conn.Read(make([]byte, 1))
 	r.wantError("read from a stream that the agent took with it", err, syscall.ECONNRESET)
 	// A connection that is opened in the gap waits for the next agent.
-	r.hears("hello\n")(r.fromPod("tcp", at(r.peer.IPv4, 7)))
+	r.reaches("tcp", at(r.peer.IPv4, 7))
 }
 
 func TestUDPKeepsSizesAndOrder(t *testing.T) {
@@ -262,14 +262,14 @@ func (r *rig) checkReach() {
 	}
 	for _, network := range []string{"tcp", "udp"} {
 		for _, f := range testAddresses.Families() {
-			r.hears("hello\n")(r.fromPod(network, at(f.Host(), 5432)))
+			r.reaches(network, at(f.Host(), 5432))
 			r.fails(syscall.ECONNREFUSED)(r.fromPod(network, at(f.Host(), 5433)))
 			r.fails(syscall.ECONNREFUSED)(r.fromPod(network, at(f.Gateway(), 5432)))
 		}
 		r.fails(syscall.EHOSTUNREACH)(r.fromPod(network, at(denied, 5432)))
 		r.fails(syscall.EACCES)(r.fromPod(network, at(r.peer.IPv6, 5432)))
 	}
-	r.hears("hello\n")(r.fromPod("tcp", at(allowed, 5432)))
+	r.reaches("tcp", at(allowed, 5432))
 	if got := r.refusals(refusal.DeniedRange); got.Count != 4 || !strings.Contains(got.Last, "to network.allowEgress") {
 		r.Errorf("after four flows to denied ranges: %+v", got)
 	}

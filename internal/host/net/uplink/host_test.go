@@ -55,7 +55,7 @@ func checkHostClosed(t *testing.T, driver config.Driver) {
 	reached := func(to netip.AddrPort) {
 		r.Helper()
 		for _, network := range networks {
-			r.hears("hello\n")(r.fromPod(network, to))
+			r.reaches(network, to)
 		}
 	}
 	r.serve(r.host, closed, echo)
@@ -117,10 +117,7 @@ func checkHostClosed(t *testing.T, driver config.Driver) {
 		})
 		refused(to)
 		r.root(fmt.Sprintf("ip address del %s dev eth0", p))
-		r.eventually("the address is the peer's again", func() bool {
-			_, err := ask(r.fromPod("tcp", to))
-			return err == nil
-		})
+		r.eventually("the address is the peer's again", func() bool { return r.tryEcho(to) == nil })
 	}
 
 	// A whole range can be local, and only an exception for one address opens that.

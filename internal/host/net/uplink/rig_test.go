@@ -254,6 +254,10 @@ func (r *rig) enterNode(pods ...netip.Addr) {
 	defer ns.Close()
 	r.node = must(netns.Join(ns))(t)
 	t.Cleanup(r.node.Close)
+	// pasta sends from the pod's own UDP port, and drops the packet if a socket of the host has that port.
+	r.check(r.node.Do(func() error {
+		return os.WriteFile("/proc/sys/net/ipv4/ip_local_port_range", []byte("10000 15999"), 0)
+	}))
 	for _, pod := range pods {
 		r.check(r.node.Do(func() error { return hold(pod) }))
 	}
@@ -460,6 +464,35 @@ func (r *rig) hears(want any) func(net.Conn, error) {
 			r.Errorf("got %q, %v; want %q", got, err, fmt.Sprint(want))
 		}
 	}
+}
+
+// reaches checks that a pod gets an echo from to.
+func (r *rig) reaches(network string, to netip.AddrPort) {
+	r.Helper()
+	if network == "tcp" && r.Driver == string(config.DriverPasta) {
+		r.eventually(fmt.Sprint(to, " answers"), func() bool {
+			err := r.tryEcho(to)
+			if !errors.Is(err, os.ErrDeadlineExceeded) {
+				r.check(err)
+			}
+			return err == nil
+		})
+		return
+	}
+	r.hears("hello\n")(r.fromPod(network, to))
+}
+
+// tryEcho gives up early, because on a busy machine Debian 12's pasta stalls about one TCP connection in 200 for good.
+func (r *rig) tryEcho(to netip.AddrPort) error {
+	conn, err := r.fromPod("tcp", to)
+	if err != nil {
+		return err
+	}
+	got, err := ask(conn, conn.SetDeadline(time.Now().Add(2*time.Second)))
+	if err == nil && got != "hello\n" {
+		return fmt.Errorf("%s answered %q", to, got)
+	}
+	return err
 }
 
 // fails returns a check that ask fails with one of want.
