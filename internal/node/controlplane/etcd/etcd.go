@@ -28,6 +28,10 @@ var (
 	localPeerURL = url.URL{Scheme: "unix", Path: nodefs.Run + "/etcd-peers.sock"}
 )
 
+// etcd reserves two files of its log at a time, by default of 64 MB each, which
+// would be nearly all of an empty cluster's folder. It offers no setting for that.
+func init() { wal.SegmentSizeBytes = 8_000_000 }
+
 // Endpoint is where a client in the node reaches etcd.
 func Endpoint() string { return clientURL.String() }
 

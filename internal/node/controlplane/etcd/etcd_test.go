@@ -3,6 +3,8 @@ package etcd
 import (
 	"context"
 	"net/url"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -56,6 +58,21 @@ func TestALoneEtcdLeadsAtOnce(t *testing.T) {
 	c.UnsafeNoFsync = true
 	for range 4 {
 		run(t, c, 150) // Enough for the next start to trim the log that it replays.
+	}
+}
+
+func TestANewMemberTakesLittleSpace(t *testing.T) {
+	c := loneConfig(t)
+	run(t, c, 1)
+	files, err := filepath.Glob("member/wal/*.wal")
+	check(t, err)
+	if len(files) != 1 {
+		t.Fatalf("the log has the files %q", files)
+	}
+	info, err := os.Stat(files[0])
+	check(t, err)
+	if info.Size() > 8<<20 {
+		t.Errorf("the log takes %d bytes", info.Size())
 	}
 }
 

@@ -97,6 +97,23 @@ func TestEveryDamageIsNamedOrLosesNothing(t *testing.T) {
 	}
 }
 
+func TestALogOfLargerFilesGoesOn(t *testing.T) {
+	smallFiles(t)
+	wal.SegmentSizeBytes *= 8
+	run(t, "data", 100)
+	wal.SegmentSizeBytes /= 8
+	if log, err := readLog("data/member/wal"); err != nil || log.sealed {
+		t.Fatalf("a file with room left reads as %+v, %v", log, err)
+	}
+	for _, want := range []int64{150, 200} {
+		check(t, Member("data", true))
+		if got := run(t, "data", 50); got != want {
+			t.Fatalf("%d of %d keys are left", got, want)
+		}
+	}
+	check(t, Member("data", true))
+}
+
 func TestOlderFilesAreRefused(t *testing.T) {
 	smallFiles(t)
 	run(t, "new", 5)

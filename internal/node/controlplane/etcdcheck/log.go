@@ -16,7 +16,7 @@ import (
 
 // writeAheadLog is what a reading of etcd's log has found. The log is a row of
 // files. Each starts as wal.SegmentSizeBytes of zeros, and is followed by another
-// once its records have passed that size.
+// once its records have passed that size. Files of an earlier kelp are larger.
 type writeAheadLog struct {
 	// tail is the last file, and sealed is set if that is full.
 	tail   string
@@ -124,7 +124,7 @@ func (l *writeAheadLog) readFile(path string, isTail bool) error {
 	if end == 0 || torn && (short || !isTail) {
 		return &Damage{path, cutShort}
 	}
-	l.tail, l.crc, l.sealed, l.lostPadding = path, decoder.LastCRC(), end >= wal.SegmentSizeBytes, short
+	l.tail, l.crc, l.sealed, l.lostPadding = path, decoder.LastCRC(), end >= wal.SegmentSizeBytes && end == info.Size(), short
 	l.bare = short && end == info.Size()
 	return nil
 }
