@@ -109,7 +109,9 @@ func TestNextJobHasOtherHosts(t *testing.T) {
 		a.killEverything()
 	})
 	b.step("a worker's host starts the cluster", func(b terminal) {
-		b.prints(upCommand+" --advertise-address "+b.Host.IPv4.String()+" 2>&1", `Cluster "kelp" is up`, "stopped workers are removed")
+		// The first start there saves the new address, and then fails.
+		b.fails(`echo '{apiVersion: kelp/v1, apiServer: {flags: {no-such-flag: "1"}}}' | `+upCommand+" --config - --advertise-address "+b.Host.IPv4.String(), "no-such-flag")
+		b.prints(upCommand+" --config kelp.yaml --advertise-address "+b.Host.IPv4.String()+" 2>&1", `Cluster "kelp" is up`, "stopped workers are removed")
 		b.equals(nodes, "kelp")
 		c := c.in(b.t)
 		c.run(upCommand)

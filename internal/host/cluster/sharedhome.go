@@ -140,14 +140,21 @@ func followCluster(ctx context.Context, worker state.Cluster, p Progress) (*Join
 	return nil, nil
 }
 
-// dropLostWorkers removes the Nodes of the stopped workers in this state folder from a
-// cluster that has just moved. They keep their data, and their next start joins again.
-func dropLostWorkers(ctx context.Context, c state.Cluster, old *state.Record, p Progress) {
+// isLeftBehind reports whether a worker is stopped, and last knew its cluster at other addresses than the present one.
+func isLeftBehind(worker state.Cluster, present netip.Addr) bool {
+	known, err := worker.Node().Peers().Load()
+	isPresent := func(server netip.AddrPort) bool { return server.Addr() == present }
+	return err == nil && !worker.Node().Locked() && !slices.ContainsFunc(join.Servers(known), isPresent)
+}
+
+// dropLostWorkers removes the Nodes of the workers in this state folder that a move of the
+// cluster has left behind. They keep their data, and their next start joins again.
+func dropLostWorkers(ctx context.Context, c state.Cluster, p Progress) {
 	now, _ := c.Load()
-	if old == nil || now == nil || !old.Advertised.IsValid() || old.Advertised.Addr() == now.Advertised.Addr() {
+	if now == nil || !now.Advertised.IsValid() {
 		return
 	}
-	lost := slices.DeleteFunc(homeWorkers(c), func(worker state.Cluster) bool { return worker.Node().Locked() })
+	lost := slices.DeleteFunc(homeWorkers(c), func(worker state.Cluster) bool { return !isLeftBehind(worker, now.Advertised.Addr()) })
 	if len(lost) == 0 {
 		return
 	}

@@ -57,7 +57,7 @@ func Up(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (*Started
 	started := &Started{WasRunning: true, Applied: first.applied, Registry: first.config.Registry}
 	started.add(first)
 	if first.child != nil {
-		dropLostWorkers(ctx, c, old, p)
+		dropLostWorkers(ctx, c, p)
 	}
 	if err = started.startSiblings(ctx, first, p); err == nil {
 		err = first.shareSettings(ctx)
