@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -74,13 +75,15 @@ func bind(ctx context.Context, api kubernetes.Interface, name, role string, grou
 	return ensure(ctx, api.RbacV1().ClusterRoleBindings(), binding)
 }
 
+// roleIsCurrent does without ExtractClusterRole, which parses the schema of every API type and keeps it in memory.
 func roleIsCurrent(ctx context.Context, api kubernetes.Interface, want *rbacapply.ClusterRoleApplyConfiguration) bool {
 	stored, err := api.RbacV1().ClusterRoles().Get(ctx, *want.Name, metav1.GetOptions{})
 	if err != nil {
 		return false
 	}
-	have, err := rbacapply.ExtractClusterRole(stored, ApplyOptions.FieldManager)
-	return err == nil && reflect.DeepEqual(have.Rules, want.Rules)
+	return slices.EqualFunc(stored.Rules, want.Rules, func(have rbacv1.PolicyRule, want rbacapply.PolicyRuleApplyConfiguration) bool {
+		return reflect.DeepEqual(have, rbacv1.PolicyRule(want))
+	})
 }
 
 // metricsReader lets whoever may view a namespace run kubectl top there.
