@@ -154,6 +154,10 @@ func directBetweenHosts(l directLab) {
 	l.run(inPod("far", "tell", "SIGUSR2"))
 	second.await("ECONNRESET")
 
+	busy := l.start(inPod("far", "serve_late", 9002, 8))
+	busy.await("listening")
+	l.equals(inPod("near", "crowd", far[0], 9002, 8), "8")
+
 	// A stranger who claims to be a pod gets no answer.
 	var status struct {
 		Member struct{ Endpoint netip.AddrPort }

@@ -100,6 +100,32 @@ def storm(host, port):
     print(len(kinds), "mostly", max(kinds, key=kinds.count))
 
 
+def serve_late(port, clients):
+    """Lets its short queue overflow for longer than the shim takes to look for abandoned connections."""
+    listener = socket.create_server(("", int(port)), backlog=1)
+    print("listening", flush=True)
+    select.select([listener], [], [])
+    time.sleep(2.5)
+    listener.listen(int(clients))
+    for _ in range(int(clients)):
+        threading.Thread(target=echo, args=listener.accept()[:1]).start()
+
+
+def crowd(host, port, clients):
+    """Connects many times at once, and prints how many of the connections carried their bytes."""
+    served = []
+
+    def one():
+        with socket.create_connection((host, int(port)), timeout=120) as s, s.makefile("rb") as lines:
+            s.sendall(b"hello\n")
+            if lines.readline().split()[0].decode() == kind(s) and lines.readline() == b"hello\n":
+                served.append(s)
+
+    threads = [threading.Thread(target=one) for _ in range(int(clients))]
+    [t.start() for t in threads], [t.join() for t in threads]
+    print(len(served))
+
+
 def outcome(action):
     try:
         action()
