@@ -18,6 +18,7 @@ import (
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/podstop"
+	"kelp/internal/contract/rotation"
 	"kelp/internal/contract/setup"
 	"kelp/internal/host/kube/enrol"
 	"kelp/internal/host/kube/kubectl"
@@ -88,6 +89,8 @@ func run(args []string) error {
 		return kubelet.StopPods(ctx, n, os.Stdin, os.Stdout)
 	case "snapshot":
 		return backup.Save(ctx, n, os.Stdin, os.Stdout)
+	case rotation.Command:
+		return answer(rotation.NotesFormat)(rotate(ctx, n, args[1:]))
 	case "image-load":
 		return answer(imagereport.LoadFormat)(nodeapi.LoadImages(ctx, n, args[1:], os.Stdin))
 	case "image-rm":

@@ -138,7 +138,7 @@ State is kept in $KELP_HOME, by default $XDG_DATA_HOME/kelp or ~/.local/share/ke
 	_ = root.RegisterFlagCompletionFunc("name", a.completeNames)
 	root.AddCommand(
 		a.up(), a.join(), a.token(), a.login(), a.down(), a.delete(), a.list(), a.status(), a.logs(), a.doctor(),
-		a.kubectl(), a.kubeconfig(), a.shell(), a.connect(), a.proxy(), a.attach(), a.image(), a.build(), a.builder(), a.snapshot(), a.service(), a.version(),
+		a.kubectl(), a.kubeconfig(), a.shell(), a.connect(), a.proxy(), a.attach(), a.image(), a.build(), a.builder(), a.snapshot(), a.rotate(), a.service(), a.version(),
 	)
 	root.InitDefaultCompletionCmd()
 	guide(root)

@@ -73,7 +73,7 @@ func (a *app) delete() *cobra.Command {
 				for _, worker := range workers {
 					question += ", and its worker " + worker.Name
 				}
-				if err := a.confirm(ctx, question+"?"); err != nil {
+				if err := a.confirm(ctx, question+"?", "delete the cluster with all its data", "nothing was deleted"); err != nil {
 					return err
 				}
 			}
@@ -94,9 +94,10 @@ func (a *app) delete() *cobra.Command {
 	return cmd
 }
 
-func (a *app) confirm(ctx context.Context, question string) error {
+// confirm asks whether to do the deed. declined is the error if the user does not want it.
+func (a *app) confirm(ctx context.Context, question, deed, declined string) error {
 	if !a.typed() {
-		return usagef("there is no terminal to ask on; pass --yes to delete the cluster with all its data")
+		return usagef("there is no terminal to ask on; pass --yes to %s", deed)
 	}
 	printf(a.Err, "%s [y/N] ", question)
 	line, _ := await(ctx, func() (string, error) { return bufio.NewReader(a.In).ReadString('\n') })
@@ -105,5 +106,5 @@ func (a *app) confirm(ctx context.Context, question string) error {
 	} else if answer := strings.ToLower(strings.TrimSpace(line)); answer == "y" || answer == "yes" {
 		return nil
 	}
-	return errors.New("nothing was deleted")
+	return errors.New(declined)
 }

@@ -156,6 +156,13 @@ func (r *rootCommand) prepare(ctx context.Context, name string) error {
 		r.Stdin = r.In
 	case name == "delete":
 		r.prepareDelete(ctx)
+	case name == "rotate":
+		if r.Handover.Typed {
+			r.Stdin = r.In
+		}
+		r.onKubeconfig(func(e kubeconfig.Entry, _ func() bool) error {
+			return kubeconfig.Refresh(ctx, kubeconfig.Default(os.Getenv("KUBECONFIG"), os.Getenv("HOME")), e)
+		})
 	case name == "kubectl":
 		file := r.ownFile("kubeconfig")
 		r.onKubeconfig(func(e kubeconfig.Entry, _ func() bool) error { return kubeconfig.Add(ctx, file, e, true) })

@@ -65,6 +65,8 @@ const (
 	ServiceAccountKey = PKI + "/service-account.key"
 	// EncryptionKey is 32 random bytes, in base64, that encrypt Secrets at rest.
 	EncryptionKey = PKI + "/encryption.key"
+	// Rotation holds the old and the new keys while kelp rotate is unfinished.
+	Rotation = PKI + "/rotation.json"
 )
 
 // ClusterDomain is the DNS domain of Services and pods.

@@ -101,6 +101,8 @@ const (
 	KubeletPort = 10250
 	// NodeAPIPort is where a node serves images and metrics; see package nodeapi.
 	NodeAPIPort = 10247
+	// KeeperPort is where the keeper takes the orders of kelp rotate, if there can be other nodes.
+	KeeperPort = 10246
 	// EtcdPeerPort is open only where other hosts can join.
 	EtcdPeerPort = 2380
 )

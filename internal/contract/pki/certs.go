@@ -1,7 +1,6 @@
 package pki
 
 import (
-	"bytes"
 	"cmp"
 	"crypto"
 	"crypto/ecdsa"
@@ -60,39 +59,40 @@ func (s store) authority(name, certPath, keyPath string) (pair, error) {
 	if err != nil {
 		return pair{}, err
 	}
+	// During a rotation, the other authority follows this one in its file.
 	text, _ := s.read(certPath)
-	template := &x509.Certificate{
-		Subject:               pkix.Name{CommonName: name},
-		IsCA:                  true,
-		BasicConstraintsValid: true,
-		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageDigitalSignature,
+	certs, template := certificates(text), authorityTemplate(name)
+	// What it has signed names it, and a restored or rotated cluster has another name.
+	known := slices.Concat(certs, s.endorsements(keyPath))
+	if i := slices.IndexFunc(known, func(c *x509.Certificate) bool { return key.PublicKey.Equal(c.PublicKey) }); i >= 0 {
+		template.Subject.CommonName = known[i].Subject.CommonName
 	}
-	if cert, err := x509.ParseCertificate(findBlock(text, certBlock)); err == nil {
-		// What it has signed names it, and a restored cluster may have another name.
-		if key.PublicKey.Equal(cert.PublicKey) {
-			template.Subject.CommonName = cert.Subject.CommonName
-		}
-		if old := (pair{cert, key}); s.serves(old, template, cert) {
-			return old, nil
-		}
+	if len(certs) > 0 && s.serves(pair{certs[0], key}, template, certs[0]) {
+		return pair{certs[0], key}, nil
 	}
 	ca, err := s.issue(template, key, pair{template, key}, authorityLife)
 	if err != nil {
 		return pair{}, err
 	}
-	return ca, s.write(certPath, ca.certPEM())
+	return ca, s.write(certPath, append(ca.certPEM(), certificatesPEM(certs[min(len(certs), 1):]...)...))
 }
 
-// SameAuthority reports whether two DER certificates are for one key, as an
-// authority's are before and after a renewal.
-func SameAuthority(a, b []byte) bool {
-	first, errA := x509.ParseCertificate(a)
-	second, errB := x509.ParseCertificate(b)
-	return errA == nil && errB == nil && bytes.Equal(first.RawSubjectPublicKeyInfo, second.RawSubjectPublicKeyInfo)
+func authorityTemplate(name string) *x509.Certificate {
+	return &x509.Certificate{
+		Subject:               pkix.Name{CommonName: name},
+		IsCA:                  true,
+		BasicConstraintsValid: true,
+		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageDigitalSignature,
+	}
 }
 
-// DER returns the first certificate in PEM text, or nil.
-func DER(text []byte) []byte { return findBlock(text, certBlock) }
+// endorsements are the certificates by which earlier authorities vouch for the one with
+// this key, the newest first. They follow the key in its file, and so go wherever it does.
+// The API server presents them, for programs that still have an earlier authority.
+func (s store) endorsements(keyPath string) []*x509.Certificate {
+	text, _ := s.read(keyPath)
+	return certificates(text)
+}
 
 // pair reads a certificate and its key, which may share a file.
 func (s store) pair(certPath, keyPath string) (pair, error) {
@@ -103,8 +103,9 @@ func (s store) pair(certPath, keyPath string) (pair, error) {
 	return pair{cert, key}, cmp.Or(certErr, keyErr, badCert, badKey)
 }
 
-// leaf returns the pair in the file at path, replacing it if it will not do.
-func (s store) leaf(path string, template *x509.Certificate, issuer pair) (pair, error) {
+// leaf returns the pair in the file at path, replacing it if it will not do. The
+// file has chain after the certificate.
+func (s store) leaf(path string, template *x509.Certificate, issuer pair, chain ...*x509.Certificate) (pair, error) {
 	if old, err := s.pair(path, path); err == nil && s.serves(old, template, issuer.cert) {
 		return old, nil
 	}
@@ -116,7 +117,7 @@ func (s store) leaf(path string, template *x509.Certificate, issuer pair) (pair,
 	if err != nil {
 		return pair{}, err
 	}
-	return fresh, s.write(path, append(fresh.certPEM(), keyPEM(key)...))
+	return fresh, s.write(path, slices.Concat(fresh.certPEM(), certificatesPEM(chain...), keyPEM(key)))
 }
 
 // serves reports whether p is what template asks for, and in the first half of

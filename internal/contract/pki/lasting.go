@@ -14,7 +14,7 @@ import (
 	"kelp/internal/contract/plan"
 )
 
-// lastingKeys are made once. cost is what a new one would do to the cluster.
+// lastingKeys change only in a rotation. cost is what a new one would do to the cluster.
 var lastingKeys = []struct{ path, cost string }{
 	{nodefs.EncryptionKey, "no Secret could be read"},
 	{nodefs.CAKey, "no kubeconfig, pod or other node would trust the cluster"},
@@ -72,9 +72,14 @@ func keyRemedy(n *plan.Node, key string) string {
 // checkFile fails unless one of sharedKeys is there and can be parsed.
 func (s store) checkFile(file string) error {
 	text, err := s.read(file)
-	switch {
-	case err != nil:
+	if err != nil {
 		return err
+	}
+	return checkContent(file, text)
+}
+
+func checkContent(file string, text []byte) error {
+	switch {
 	case len(text) == 0:
 		return errors.New("it is empty")
 	case file == nodefs.EncryptionKey:

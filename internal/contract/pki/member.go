@@ -119,6 +119,10 @@ var sharedKeys = []string{
 // a control-plane node's.
 func Grant(data *os.Root, addresses addrs.Plan, m member.Member, key crypto.PublicKey, now time.Time) (Files, error) {
 	s, files := store{data, now}, Files{}
+	// The old keys can still make any Node look like one of the control plane.
+	if r, err := ReadRotation(data); m.ControlPlane() && (r != nil || err != nil) {
+		return nil, ErrRotating
+	}
 	for _, path := range sharedKeys {
 		if m.ControlPlane() || path == nodefs.CACert {
 			err := s.checkFile(path)
@@ -162,7 +166,8 @@ func Wanted(data *os.Root, n *plan.Node, now time.Time) (paths []string, urgent 
 		leaf, err := s.pair(id.File(), id.File())
 		if caErr != nil || err != nil || !s.serves(leaf, template, ca) {
 			paths = append(paths, id.File())
-			urgent = urgent || caErr != nil || err != nil || now.After(leaf.cert.NotAfter)
+			urgent = urgent || caErr != nil || err != nil || now.After(leaf.cert.NotAfter) ||
+				!slices.ContainsFunc(certificates(text), func(c *x509.Certificate) bool { return leaf.cert.CheckSignatureFrom(c) == nil })
 		}
 	}
 	if len(paths) > 0 {

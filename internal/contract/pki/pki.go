@@ -2,8 +2,8 @@
 // keeps them in a folder that the node can write to, so this package takes nothing
 // from there without parsing it.
 //
-// Keys of the authorities, of service accounts and for encryption are made once
-// and never replaced. Every certificate is issued anew when half its life is
+// Keys of the authorities, of service accounts and for encryption are replaced
+// only by a Rotation. Every certificate is issued anew when half its life is
 // over, the authorities' own included; the components reload theirs.
 package pki
 
@@ -79,13 +79,16 @@ func Ensure(data *os.Root, n *plan.Node, now time.Time) (Credentials, error) {
 	for id, template := range templates(n) {
 		work.Go(func() error {
 			issuer := ca
+			var chain []*x509.Certificate
 			switch id {
+			case nodefs.APIServer:
+				chain = s.endorsements(nodefs.CAKey)
 			case nodefs.FrontProxyClient:
 				issuer = frontProxyCA
 			case nodefs.EtcdPeer:
 				issuer = etcdCA
 			}
-			leaf, err := s.leaf(id.File(), template, issuer)
+			leaf, err := s.leaf(id.File(), template, issuer, chain...)
 			if id == nodefs.Admin {
 				admin = leaf
 			}
@@ -95,22 +98,23 @@ func Ensure(data *os.Root, n *plan.Node, now time.Time) (Credentials, error) {
 	if err := work.Wait(); err != nil {
 		return Credentials{}, err
 	}
-	return credentials(ca, admin), nil
+	return s.credentials(admin)
 }
 
 // ReadAdmin returns the credentials that Ensure last returned.
 func ReadAdmin(data *os.Root) (Credentials, error) {
 	s := store{data: data}
-	ca, caErr := s.pair(nodefs.CACert, nodefs.CAKey)
+	_, caErr := s.pair(nodefs.CACert, nodefs.CAKey)
 	admin, err := s.pair(nodefs.Admin.File(), nodefs.Admin.File())
 	if err := cmp.Or(caErr, err); err != nil {
 		return Credentials{}, fmt.Errorf("read the administrator's credentials: %w", err)
 	}
-	return credentials(ca, admin), nil
+	return s.credentials(admin)
 }
 
-func credentials(ca, admin pair) Credentials {
-	return Credentials{CA: ca.certPEM(), Cert: admin.certPEM(), Key: keyPEM(admin.key)}
+func (s store) credentials(admin pair) (Credentials, error) {
+	authorities, err := s.read(nodefs.CACert)
+	return Credentials{CA: certificatesPEM(certificates(authorities)...), Cert: admin.certPEM(), Key: keyPEM(admin.key)}, err
 }
 
 // FrontProxyUser is the name under which the API server calls aggregated APIs.
@@ -214,11 +218,15 @@ func (s store) damaged(path string, err error) error {
 	return fmt.Errorf("the key %s/%s is damaged (%w); restore it from a backup, or delete the cluster", s.data.Name(), relative(path), err)
 }
 
+func newEncryptionKey() []byte {
+	key := make([]byte, 32)
+	_, _ = rand.Read(key)
+	return base64.StdEncoding.AppendEncode(nil, key)
+}
+
 func (s store) encryptionKey() error {
 	if err := s.checkFile(nodefs.EncryptionKey); errors.Is(err, fs.ErrNotExist) {
-		key := make([]byte, 32)
-		_, _ = rand.Read(key)
-		return s.write(nodefs.EncryptionKey, base64.StdEncoding.AppendEncode(nil, key))
+		return s.write(nodefs.EncryptionKey, newEncryptionKey())
 	} else if err != nil {
 		return s.damaged(nodefs.EncryptionKey, err)
 	}

@@ -235,10 +235,10 @@ func TestEveryFileHealsOrIsNamed(t *testing.T) {
 func TestAnAuthorityIsKnownByItsKey(t *testing.T) {
 	f := newFixture(t)
 	first, renewed, other := f.ensure(birth).CA, f.ensure(birth.AddDate(6, 0, 0)).CA, newFixture(t).ensure(birth).CA
-	if bytes.Equal(first, renewed) || !SameAuthority(DER(first), DER(renewed)) {
+	if bytes.Equal(first, renewed) || !SameCluster(DER(first), DER(renewed)) {
 		t.Error("a renewed authority is taken for another")
 	}
-	if SameAuthority(DER(first), DER(other)) || SameAuthority(DER(first), nil) || SameAuthority(nil, nil) {
+	if SameCluster(DER(first), DER(other)) || SameCluster(DER(first), nil) || SameCluster(nil, nil) {
 		t.Error("another authority, or none, is taken for the same")
 	}
 }

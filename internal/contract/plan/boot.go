@@ -8,7 +8,9 @@ import (
 
 // The formats of init's input and output. It writes the components' statuses whenever one changes.
 var (
-	BootFormat     = wire.Format[Boot]{MaxBytes: 256 << 20}
+	BootFormat = wire.Format[Boot]{MaxBytes: 256 << 20}
+	// RestartFormat may follow Boot any number of times, and names components.
+	RestartFormat  = wire.Format[[]string]{MaxBytes: 1 << 10}
 	StatusesFormat = wire.Format[[]supervise.Status]{MaxBytes: 64 << 10}
 )
 

@@ -134,7 +134,7 @@ func (c *checker) admitVolumeFile(h, clean *tar.Header) error {
 // finish fails if an entry that every snapshot has was not seen.
 func (c *checker) finish() error {
 	for _, name := range append(slices.Sorted(maps.Keys(Keys)), ObjectsEntry, ReportEntry) {
-		if c.kind(name) == 0 {
+		if c.kind(name) == 0 && name != RotationEntry {
 			return fmt.Errorf("it lacks %s", name)
 		}
 	}

@@ -46,7 +46,11 @@ var Keys = map[string]string{
 	"keys/front-proxy-ca.key":  nodefs.FrontProxyCAKey,
 	"keys/service-account.key": nodefs.ServiceAccountKey,
 	"keys/encryption.key":      nodefs.EncryptionKey,
+	RotationEntry:              nodefs.Rotation,
 }
+
+// RotationEntry is the one of Keys that a snapshot has only if kelp rotate was unfinished.
+const RotationEntry = "keys/rotation.json"
 
 // Pending is where a restored node finds its objects, until etcd has taken them.
 const Pending = nodefs.Data + "/restore.db"

@@ -34,7 +34,7 @@ func loadInvitation(c state.Cluster) (i invitation, ok bool) {
 }
 
 func saveInvitation(ctx context.Context, c state.Cluster, t join.Token, p Progress) error {
-	if earlier, ok := loadInvitation(c); ok && !pki.SameAuthority(earlier.CA, t.CA) {
+	if earlier, ok := loadInvitation(c); ok && !pki.SameCluster(earlier.CA, t.CA) {
 		withdraw(ctx, c, p)
 	}
 	data, err := json.Marshal(invitation{t.Servers, t.CA})

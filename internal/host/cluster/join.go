@@ -24,7 +24,7 @@ func (j *Joining) fits(c state.Cluster, old *state.Record) error {
 	switch {
 	case !old.Role().HasJoined():
 		obstacle = fmt.Sprintf("you have a cluster called %q, so no node can join under that name", c.Name)
-	case !pki.SameAuthority(old.Authority(), j.Token.CA):
+	case !pki.SameCluster(old.Authority(), j.Token.CA):
 		obstacle = fmt.Sprintf("the node %q has joined another cluster", c.Name)
 	case old.Role().IsWorker() == j.Token.ControlPlane:
 		obstacle = fmt.Sprintf("the node %q has joined in another role than this token's", c.Name)

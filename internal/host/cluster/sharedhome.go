@@ -32,7 +32,7 @@ func HomeCluster(worker state.Cluster) (state.Cluster, bool) {
 	known, _ := worker.Node().Peers().Load()
 	for _, c := range all {
 		first, _ := c.Load()
-		if first == nil || first.Role().HasJoined() || !pki.SameAuthority(first.Authority(), r.Authority()) {
+		if first == nil || first.Role().HasJoined() || !pki.SameCluster(first.Authority(), r.Authority()) {
 			continue
 		}
 		// A restored copy has the same authority, but a key of its own.

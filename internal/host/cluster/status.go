@@ -10,6 +10,7 @@ import (
 
 	"kelp/internal/contract/config"
 	"kelp/internal/contract/member"
+	"kelp/internal/contract/pki"
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/ports"
 	"kelp/internal/host/keeper"
@@ -28,6 +29,8 @@ const Unknown keeper.State = "unknown"
 type Status struct {
 	Name  string       `json:"name"`
 	State keeper.State `json:"state"`
+	// ID is the cluster's, on each of its nodes and in each restored copy.
+	ID string `json:"id,omitempty"`
 	// Healthy is set if there are no Problems, here or on a further node on this
 	// host. Not running is one.
 	Healthy  bool     `json:"healthy"`
@@ -126,6 +129,7 @@ func inspectNode(ctx context.Context, c state.Cluster) (Status, error) {
 	if err != nil {
 		return s, err
 	}
+	s.ID = pki.ClusterID(record.Authority())
 	s.Created, s.APIServer, s.Mounts = record.Created, record.Server(), record.Config.Mounts
 	s.Snapshotter, s.SubordinateIDs = record.Node.Snapshotter, record.Node.IDs.UIDs.Size()-1
 	if s.Joined = record.Joined; record.Role().IsWorker() {

@@ -34,11 +34,12 @@ type client struct {
 	http    http.Client
 }
 
-// newClient trusts only the authority ca, in DER. cert may be nil.
+// newClient trusts only the authorities ca, in DER. cert may be nil.
 func newClient(servers []netip.AddrPort, ca []byte, cert *tls.Certificate) *client {
 	roots := x509.NewCertPool()
-	if parsed, err := x509.ParseCertificate(ca); err == nil {
-		roots.AddCert(parsed)
+	parsed, _ := x509.ParseCertificates(ca)
+	for _, authority := range parsed {
+		roots.AddCert(authority)
 	}
 	// Every API server has this name and no other node can get it, whatever
 	// address its host has today.

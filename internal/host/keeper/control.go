@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 
+	"kelp/internal/contract/member"
 	"kelp/internal/sys/unixsock"
 	"kelp/internal/sys/wire"
 )
@@ -20,13 +21,17 @@ type request struct {
 	KeepContext bool   `json:"keepContext,omitempty"`
 	// Health makes opStatus ask each part.
 	Health bool `json:"health,omitempty"`
+	// Member and Order are for opRotate.
+	Member *member.Member `json:"member,omitempty"`
+	Order  Order          `json:"order,omitzero"`
 }
 
 type reply struct {
-	Error    string    `json:"error,omitempty"`
-	Status   *Status   `json:"status,omitempty"`
-	Drain    *Drain    `json:"drain,omitempty"`
-	Settings *Settings `json:"settings,omitempty"`
+	Error    string     `json:"error,omitempty"`
+	Status   *Status    `json:"status,omitempty"`
+	Drain    *Drain     `json:"drain,omitempty"`
+	Settings *Settings  `json:"settings,omitempty"`
+	Keys     *KeyStatus `json:"keys,omitempty"`
 	// NodePID is a process in the node's network namespace, for opConnect.
 	NodePID int `json:"nodePID,omitempty"`
 }
@@ -55,6 +60,8 @@ const (
 	opConnect = "connect"
 	// opBuilder unpacks the builder.
 	opBuilder = "builder"
+	// opRotate is for Client.Rotate.
+	opRotate = "rotate"
 )
 
 func (k *keeper) answerControl(conn *net.UnixConn) {
@@ -106,6 +113,12 @@ func (k *keeper) answer(conn *net.UnixConn) error {
 		if err := k.mendPrograms(context.Background(), true); err != nil {
 			return err
 		}
+	case opRotate:
+		status, err := k.passOrder(req.Member, req.Order)
+		if err != nil {
+			return err
+		}
+		return replyFormat.Write(conn, reply{Keys: &status})
 	case opShell:
 		return k.relayShell(conn)
 	case opConnect:

@@ -61,6 +61,9 @@ func (k *keeper) renew(ctx context.Context, patience time.Duration) error {
 		return err
 	}
 	defer data.Close()
+	if err := k.followRotation(data); err != nil {
+		return err
+	}
 	k.mu.Lock()
 	record := k.launch.Record
 	k.mu.Unlock()

@@ -37,6 +37,7 @@ func (k *keeper) checkFolder(unmended error) (r health.Report) {
 		r = health.Problem("%s", strings.ReplaceAll(unmended.Error(), "\n", "; "))
 	}
 	r.Add(k.checkBlobs())
+	r.Add(k.checkRotation())
 	for _, err := range k.staleKubeconfigs() {
 		r.Add(health.Warning("%v", err))
 	}

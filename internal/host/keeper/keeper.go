@@ -53,6 +53,8 @@ type keeper struct {
 
 	// editor holds a value while a command has a SettingsEditor.
 	editor chan struct{}
+	// rotating is held while the node carries out an Order.
+	rotating sync.Mutex
 
 	stop     stopper
 	admin    admin
@@ -158,6 +160,9 @@ func (k *keeper) run(ctx context.Context) error {
 	parts.Go(func() { k.end(serveBlobs()) })
 	if err := k.changeRegistry(plan.Change{Step: plan.Apply, Settings: settings}); err != nil {
 		return err
+	}
+	if err := k.takeOrders(network, box.PID()); err != nil {
+		return explain(box, err)
 	}
 	if err := <-credentials; err != nil {
 		return err

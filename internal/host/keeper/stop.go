@@ -30,6 +30,8 @@ type Drain struct {
 
 // stopper is the keeper's part in a stop.
 type stopper struct {
+	// running ends when the stop begins.
+	running context.Context
 	// graceful ends when the pods are to be killed, and alive when the whole node is.
 	graceful, alive context.Context
 	cutShort, kill  context.CancelFunc
@@ -45,6 +47,7 @@ func (k *keeper) begin(ctx context.Context) context.Context {
 	s.alive, s.kill = context.WithCancel(context.Background())
 	s.graceful, s.cutShort = context.WithCancel(s.alive)
 	ctx, cancel := context.WithCancelCause(ctx)
+	s.running = ctx
 	k.end = func(cause error) {
 		// Also in the middle of a stop.
 		if errors.Is(cause, errKill) {

@@ -108,10 +108,10 @@ func (d document) fields(section [2]string, name string) *yaml.Node {
 }
 
 // holds reports whether the document's entry of that name is for e's cluster,
-// which its authority tells. Another state folder may have used the name since.
+// which the ID in its authority tells. Another state folder may have used the name since.
 func (d document) holds(e Entry) bool {
 	ca, _ := base64.StdEncoding.DecodeString(value(d.fields(sections[0], e.Name), "certificate-authority-data"))
-	return pki.SameAuthority(pki.DER(ca), pki.DER(e.CA))
+	return pki.SameCluster(pki.DER(ca), pki.DER(e.CA))
 }
 
 // put sets e's own fields. Others, such as the context's namespace, stay.

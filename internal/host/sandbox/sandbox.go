@@ -6,9 +6,9 @@
 // below. The kernel locks mounts that cross into a less privileged namespace,
 // so the node can neither make a read-only mount writable nor lift a mask.
 //
-// The halves speak through init's standard streams: one Boot message goes in,
-// and the components' statuses come out as they change. When the input closes,
-// init exits and the kernel ends every process of the node.
+// The halves speak through init's standard streams: one Boot message goes in, and
+// later any requests for a restart. The components' statuses come out as they change.
+// When the input closes, init exits and the kernel ends every process of the node.
 package sandbox
 
 import (
@@ -186,6 +186,11 @@ func (s *Sandbox) PID() int { return s.init.Process.Pid }
 func (s *Sandbox) Boot(b plan.Boot) error {
 	b.Guarded = s.guarded
 	return plan.BootFormat.Write(s.input, b)
+}
+
+// Restart asks init to restart these components.
+func (s *Sandbox) Restart(components []string) error {
+	return plan.RestartFormat.Write(s.input, components)
 }
 
 // Dial connects to init, which serves package shell.

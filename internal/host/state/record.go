@@ -11,14 +11,16 @@ import (
 
 	"kelp/internal/contract/addrs"
 	"kelp/internal/contract/config"
+	"kelp/internal/contract/rotation"
 	"kelp/internal/host/sandbox/userns"
 	"kelp/internal/sys/atomicfile"
 )
 
 // Format is the newest version of the state folder. Format 2 is that of a node
 // that has joined, or has an Origin, which an older kelp would start as another.
-// Every other folder is still written in format 1.
-const Format = 2
+// Format 3 is that of a node in an unfinished rotation, of whose keys an older kelp
+// would use only some. Every other folder is still written in format 1.
+const Format = 3
 
 // ErrNewer means that a later kelp wrote the folder.
 var ErrNewer = errors.New("it was written by a newer kelp")
@@ -42,8 +44,8 @@ type Record struct {
 	Advertised netip.AddrPort `json:"advertised,omitzero"`
 	// Config is the last settings with which the cluster started.
 	Config config.Config `json:"config"`
-	// CA is the authority's certificate, as PEM, by which the cluster's entries
-	// in Kubeconfigs and its other control-plane nodes are known.
+	// CA is the authority's certificate as PEM, or both during a Rotation. The cluster's
+	// control-plane nodes are known by it, and its entries in Kubeconfigs by the ID in it.
 	CA          []byte     `json:"ca,omitempty"`
 	Kubeconfigs []string   `json:"kubeconfigs,omitempty"`
 	Node        NodeRecord `json:"node"`
@@ -51,6 +53,8 @@ type Record struct {
 	// Origin is the first name of a cluster that was restored under another. Its
 	// Node and its authority keep that one.
 	Origin string `json:"origin,omitempty"`
+	// Rotation is set while the node has not finished one.
+	Rotation *rotation.Progress `json:"rotation,omitempty"`
 }
 
 // NodeRecord is what the node's data depends on.
@@ -98,7 +102,10 @@ func (c Cluster) Load() (*Record, error) {
 // Save replaces the record.
 func (c Cluster) Save(r *Record) error {
 	if r.Format = 1; r.Joined != nil || r.Origin != "" {
-		r.Format = Format
+		r.Format = 2
+	}
+	if r.Rotation != nil {
+		r.Format = 3
 	}
 	data, err := json.MarshalIndent(r, "", "  ")
 	if err != nil {

@@ -61,7 +61,7 @@ func opensWhole(t *testing.T, fixture string) {
 }
 
 func TestRecordsThatAreRefused(t *testing.T) {
-	if _, err := withRecord(t, `{"format": 3, "addresses": "another shape"}`).Load(); !errors.Is(err, ErrNewer) {
+	if _, err := withRecord(t, `{"format": 99, "addresses": "another shape"}`).Load(); !errors.Is(err, ErrNewer) {
 		t.Errorf("a newer format: %v", err)
 	}
 	for _, text := range []string{"", "{", "{}", `{"format": 1}`} {

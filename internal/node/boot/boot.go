@@ -36,10 +36,11 @@ func Run(keeper io.Reader, statuses io.Writer) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	booted := make(chan plan.Boot, 1)
+	var group supervise.Group
 	go func() {
 		if b, err := plan.BootFormat.Read(keeper); err == nil {
 			booted <- b
-			_, _ = io.Copy(io.Discard, keeper)
+			restartAsAsked(keeper, &group)
 		}
 		// The keeper is gone, and its lock with it: nothing here may go on.
 		os.Exit(1)
@@ -84,12 +85,22 @@ func Run(keeper io.Reader, statuses io.Writer) error {
 	if err := new(health.Server).Listen(nodefs.Sockets, nodefs.Init); err != nil {
 		return err
 	}
-	group := supervise.Group{
-		Processes: components(&b.Plan, reaper),
-		Start:     start,
-		OnChange:  func(s []supervise.Status) { _ = plan.StatusesFormat.Write(statuses, s) },
-	}
+	group.Processes, group.Start = components(&b.Plan, reaper), start
+	group.OnChange = func(s []supervise.Status) { _ = plan.StatusesFormat.Write(statuses, s) }
 	return group.Run(recordStop(ctx))
+}
+
+// restartAsAsked returns when the keeper has closed its end.
+func restartAsAsked(keeper io.Reader, group *supervise.Group) {
+	for requests := plan.RestartFormat.NewReader(keeper); ; {
+		names, err := requests.Read()
+		if err != nil {
+			return
+		}
+		for _, name := range names {
+			group.Restart(name)
+		}
+	}
 }
 
 func components(n *plan.Node, reaper *supervise.Reaper) []supervise.Process {

@@ -2,17 +2,13 @@ package controlplane
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 	"net/netip"
-	"os"
 	"strconv"
 	"strings"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
 	"k8s.io/apiserver/pkg/server"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/client-go/kubernetes"
@@ -36,9 +32,7 @@ import (
 	"kelp/internal/sys/linger"
 )
 
-const encryptionConfig = nodefs.Run + "/encryption.json"
-
-func apiServerFlags(n *plan.Node) config.Flags {
+func apiServerFlags(n *plan.Node, keys keyFiles) config.Flags {
 	flags := config.Flags{
 		"etcd-servers":             etcd.Endpoint(),
 		"advertise-address":        n.IP().String(),
@@ -62,7 +56,7 @@ func apiServerFlags(n *plan.Node) config.Flags {
 		"kubelet-preferred-address-types": "InternalIP",
 
 		"service-account-issuer":           "https://kubernetes.default.svc." + nodefs.ClusterDomain,
-		"service-account-key-file":         nodefs.ServiceAccountKey,
+		"service-account-key-file":         keys.accounts,
 		"service-account-signing-key-file": nodefs.ServiceAccountKey,
 
 		"requestheader-client-ca-file":       nodefs.FrontProxyCACert,
@@ -87,15 +81,12 @@ func joinRanges(n *plan.Node, pick func(addrs.Family) netip.Prefix) string {
 	return strings.Join(ranges, ",")
 }
 
-func newAPIServer(n *plan.Node, admin kubernetes.Interface, store *etcd.Member, c controllers) (run func(context.Context) error, err error) {
-	if err := writeEncryptionConfig(); err != nil {
-		return nil, err
-	}
+func newAPIServer(n *plan.Node, keys keyFiles, admin kubernetes.Interface, store *etcd.Member, c controllers) (run func(context.Context) error, err error) {
 	o := options.NewServerRunOptions()
 	admission.Register(o.Admission.GenericAdmission, n.Config)
 	admission.KeepDiverted(o.Admission.GenericAdmission)
 	membership.Guard(o.Admission.GenericAdmission, n, admin, store.Retire)
-	if err := component.SetFlags(component.FlagSet(o.Flags()), "apiServer", apiServerFlags(n)); err != nil {
+	if err := component.SetFlags(component.FlagSet(o.Flags()), "apiServer", apiServerFlags(n, keys)); err != nil {
 		return nil, err
 	}
 	globals := o.GenericServerRunOptions.ComponentGlobalsRegistry
@@ -175,24 +166,4 @@ func finishStreams(c *server.Config) {
 			authorized.ServeHTTP(w, r)
 		}), c)
 	}
-}
-
-func writeEncryptionConfig() error {
-	key, err := os.ReadFile(nodefs.EncryptionKey)
-	if err != nil {
-		return err
-	}
-	data, err := json.Marshal(apiserverv1.EncryptionConfiguration{
-		TypeMeta: metav1.TypeMeta{APIVersion: apiserverv1.SchemeGroupVersion.String(), Kind: "EncryptionConfiguration"},
-		Resources: []apiserverv1.ResourceConfiguration{{
-			Resources: []string{"secrets"},
-			Providers: []apiserverv1.ProviderConfiguration{{
-				Secretbox: &apiserverv1.SecretboxConfiguration{Keys: []apiserverv1.Key{{Name: "1", Secret: strings.TrimSpace(string(key))}}},
-			}},
-		}},
-	})
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(encryptionConfig, data, 0o600)
 }

@@ -29,7 +29,7 @@ func clientFlags(id nodefs.Identity) config.Flags {
 	}
 }
 
-func newControllerManager(n *plan.Node, watches *caches) (run func(context.Context) error, err error) {
+func newControllerManager(n *plan.Node, keys keyFiles, watches *caches) (run func(context.Context) error, err error) {
 	o, err := kcmoptions.NewKubeControllerManagerOptions()
 	if err != nil {
 		return nil, err
@@ -42,8 +42,8 @@ func newControllerManager(n *plan.Node, watches *caches) (run func(context.Conte
 		"use-service-account-credentials":  "true",
 		"service-account-private-key-file": nodefs.ServiceAccountKey,
 		"root-ca-file":                     nodefs.CACert,
-		"cluster-signing-cert-file":        nodefs.CACert,
-		"cluster-signing-key-file":         nodefs.CAKey,
+		"cluster-signing-cert-file":        keys.signerCert,
+		"cluster-signing-key-file":         keys.signerKey,
 		"cluster-name":                     n.Cluster,
 		"flex-volume-plugin-dir":           nodefs.FlexVolumes,
 		// At start it makes an account and a token for each of some forty

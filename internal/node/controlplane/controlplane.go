@@ -33,14 +33,18 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err != nil {
 		return err
 	}
-	store := etcd.New(n)
-	watches := controllers{newCaches("kube-scheduler", n.Shared()), newCaches("kube-controller-manager", n.Shared())}
-	// All flags are read before anything starts, so a bad one changes nothing.
-	apiServer, err := newAPIServer(n, admin, store, watches)
+	keys, err := prepareKeys()
 	if err != nil {
 		return err
 	}
-	controllerManager, err := newControllerManager(n, watches.manager)
+	store := etcd.New(n)
+	watches := controllers{newCaches("kube-scheduler", n.Shared()), newCaches("kube-controller-manager", n.Shared())}
+	// All flags are read before anything starts, so a bad one changes nothing.
+	apiServer, err := newAPIServer(n, keys, admin, store, watches)
+	if err != nil {
+		return err
+	}
+	controllerManager, err := newControllerManager(n, keys, watches.manager)
 	if err != nil {
 		return err
 	}

@@ -44,7 +44,9 @@ func NewPacker(w io.Writer, data string) *Packer {
 func (p *Packer) Keys() error {
 	for _, name := range slices.Sorted(maps.Keys(snapshot.Keys)) {
 		text, err := os.ReadFile(filepath.Join(p.data, snapshot.InData(snapshot.Keys[name])))
-		if err == nil {
+		if name == snapshot.RotationEntry && errors.Is(err, fs.ErrNotExist) {
+			continue
+		} else if err == nil {
 			err = snapshot.WriteFile(p.out, name, text)
 		}
 		if err != nil {

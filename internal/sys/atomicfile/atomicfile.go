@@ -39,6 +39,14 @@ func WriteIn(root *os.Root, name string, data []byte, mode fs.FileMode) error {
 	return syncOpened(root.Open(filepath.Dir(name)))
 }
 
+// RemoveIn removes a file, for good when it returns.
+func RemoveIn(root *os.Root, name string) error {
+	if err := root.Remove(name); err != nil {
+		return err
+	}
+	return syncOpened(root.Open(filepath.Dir(name)))
+}
+
 // SyncDir makes the renames and removals in a folder outlast a power cut.
 func SyncDir(path string) error { return syncOpened(os.Open(path)) }
 

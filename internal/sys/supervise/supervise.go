@@ -84,6 +84,8 @@ type Group struct {
 
 	mu       sync.Mutex
 	statuses []Status
+	// endRun stops the present run of a process, by its name.
+	endRun map[string]context.CancelFunc
 }
 
 // member is a process and its place in the running group.
@@ -102,6 +104,9 @@ func (g *Group) Run(ctx context.Context) error {
 	for _, p := range g.Processes {
 		g.statuses = append(g.statuses, Status{Name: p.Name, State: Waiting})
 	}
+	g.mu.Lock()
+	g.endRun = map[string]context.CancelFunc{}
+	g.mu.Unlock()
 	failed := make(chan error, len(g.Processes))
 	byName := map[string]*member{}
 	var members []*member
@@ -133,6 +138,15 @@ func (g *Group) Run(ctx context.Context) error {
 	return err
 }
 
+// Restart stops a process cleanly and starts it again, which counts as no failure.
+func (g *Group) Restart(name string) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if endRun := g.endRun[name]; endRun != nil {
+		endRun()
+	}
+}
+
 // keep runs one process again and again until ctx ends.
 func (g *Group) keep(ctx context.Context, m *member, needs []*member) error {
 	for _, need := range needs {
@@ -145,9 +159,18 @@ func (g *Group) keep(ctx context.Context, m *member, needs []*member) error {
 	delay := firstDelay
 	for tries := 1; ; tries++ {
 		began := time.Now()
-		end := g.runOnce(ctx, m)
-		if ctx.Err() != nil {
+		run, endRun := context.WithCancel(ctx)
+		g.mu.Lock()
+		g.endRun[m.Name] = endRun
+		g.mu.Unlock()
+		end := g.runOnce(run, m)
+		asked := run.Err() != nil
+		if endRun(); ctx.Err() != nil {
 			return nil
+		} else if asked {
+			_, _ = fmt.Fprintf(m.Log, "kelp: restarting %s, as asked\n", m.Name)
+			g.update(m, func(s *Status) { s.State, s.PID = Restarting, 0 })
+			continue
 		}
 		if !closed(m.wasReady) && (!end.killed || tries >= startKills) {
 			return fmt.Errorf("%s did not start: %s", m.Name, end.reason)

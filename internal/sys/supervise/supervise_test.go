@@ -86,6 +86,20 @@ func TestRestartsWithGrowingDelay(t *testing.T) {
 	}
 }
 
+func TestARestartOnRequestIsNoFailure(t *testing.T) {
+	g := &Group{Processes: []Process{script("", "a", serve), script("", "b", serve)}}
+	await, stop := run(t, g)
+	first := await(func(s []Status) bool { return s[0].State == Running && s[1].State == Running })
+	last := first
+	for range 4 {
+		g.Restart("a")
+		last = await(func(s []Status) bool { return s[0].State == Running && s[0].PID != last[0].PID })
+	}
+	if err := stop(); err != nil || last[0].Restarts > 0 || last[0].CrashLoop || last[1] != first[1] {
+		t.Errorf("got %+v, %v", last, err)
+	}
+}
+
 func TestFailureToStartEndsTheGroupWithLastWords(t *testing.T) {
 	for text, want := range map[string]string{
 		`echo noise; echo "fatal: bad flag"; echo more; exit 1`:                                                                      "a did not start: bad flag",

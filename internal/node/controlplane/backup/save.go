@@ -53,7 +53,8 @@ func Save(ctx context.Context, n *plan.Node, request io.Reader, w io.Writer) err
 	if p.Report.Warnings, err = checkOthers(ctx, n, parts, loaded); err != nil {
 		return err
 	}
-	if err := saveKeys(n, p); err != nil {
+	checkSameKeys, err := saveKeys(n, p)
+	if err != nil {
 		return err
 	}
 	// These come first, so that the objects and the volumes are close in time.
@@ -64,6 +65,9 @@ func Save(ctx context.Context, n *plan.Node, request io.Reader, w io.Writer) err
 	}
 	if err := saveObjects(ctx, n, etcd, p); err != nil {
 		return fmt.Errorf("read etcd: %w", err)
+	}
+	if err := checkSameKeys(); err != nil {
+		return err
 	}
 	if parts.Volumes {
 		err = saveVolumes(ctx, p)
@@ -85,16 +89,23 @@ func listLoaded(ctx context.Context) ([]images.Image, error) {
 }
 
 // saveKeys refuses a damaged key, with which the snapshot could not be restored.
-func saveKeys(n *plan.Node, p *snapshotpack.Packer) error {
+// checkSame fails if the keys have changed since, and so may not open the objects.
+func saveKeys(n *plan.Node, p *snapshotpack.Packer) (checkSame func() error, _ error) {
 	data, err := os.OpenRoot(nodefs.Var)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer data.Close()
+	epoch := pki.OwnEpoch()
 	if err := pki.CheckKeys(data, n); err != nil {
-		return err
+		return nil, err
 	}
-	return p.Keys()
+	return func() error {
+		if pki.OwnEpoch() != epoch {
+			return errors.New("kelp rotate changed the keys meanwhile; save again")
+		}
+		return nil
+	}, p.Keys()
 }
 
 func connect(ctx context.Context) (*clientv3.Client, error) {

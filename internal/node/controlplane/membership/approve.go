@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -24,6 +25,7 @@ import (
 
 	"kelp/internal/contract/addrs"
 	"kelp/internal/contract/member"
+	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/pki"
 	"kelp/internal/contract/plan"
 	"kelp/internal/node/component/client"
@@ -66,6 +68,8 @@ func answer(ctx context.Context, n *plan.Node, api kubernetes.Interface, r *cert
 	var node *corev1.Node
 	if ended {
 		err = fmt.Errorf("the token %s has expired, or was revoked; get a new one with kelp token create", strings.TrimPrefix(token, bootstrapapi.BootstrapTokenSecretPrefix))
+	} else if _, absent := os.Lstat(nodefs.Rotation); err == nil && absent == nil && joiner.ControlPlane() {
+		err = pki.ErrRotating
 	} else if err == nil {
 		node, err = admit(n, joiner, nodes.Items)
 	}
