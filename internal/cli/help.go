@@ -11,7 +11,7 @@ import (
 var helpGroups = []struct{ title, commands string }{
 	{"Run a cluster:", "up down delete list"},
 	{"Use a cluster:", "kubectl kubeconfig login build builder image connect proxy shell"},
-	{"Add hosts, back up, and run as a service:", "token join snapshot service"},
+	{"Add hosts, back up, and run as a service:", "token join snapshot rotate service"},
 	{"Troubleshoot:", "status logs doctor"},
 }
 

@@ -17,8 +17,9 @@ const rotationEffects = `- Each node in turn restarts Kubernetes' components. Wi
 - Containers that have a service account's token are restarted, one node at a time.
   Those that run to completion, as in a Job, get new tokens and keep running.
 - Secrets are encrypted anew, and token Secrets get new tokens.
-- Your kubeconfig on each control-plane host is updated. Copies of it, join tokens,
-  and all other tokens and certificates that the cluster has issued stop working.`
+- Your kubeconfig on each control-plane host is updated. Copies of it stop working.
+- All logins and join tokens end, as do all other tokens and certificates that the
+  cluster has issued. kelp login create and kelp token create make new ones.`
 
 func (a *app) rotate() *cobra.Command {
 	var yes bool
@@ -52,7 +53,7 @@ If it is interrupted, the cluster goes on working, and the next run finishes it.
 			if err := errors.Join(r.Run(ctx, a.progress), a.sendKubeconfig(c)); err != nil {
 				return err
 			}
-			a.progress.say(fmt.Sprintf("The cluster has new keys, and the old ones open nothing in it. Earlier snapshots hold the old keys, so save a new one: %s", cluster.Command(c, "snapshot save FILE")))
+			a.progress.say(fmt.Sprintf("The cluster has new keys. Earlier kubeconfigs, logins and tokens no longer work.\nEarlier snapshots hold the old keys, so save a new one: %s", cluster.Command(c, "snapshot save FILE")))
 			return nil
 		}),
 	}

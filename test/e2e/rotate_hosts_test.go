@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"kelp/test/testhost"
 )
 
 var (
@@ -77,7 +79,6 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 	ann, bob, cy, dee := newThreeAndWorker(t)
 	nodes := []string{"kelp", cy.Host.Name, dee.Host.Name}
 	bob.prepareRotation(nodes...)
-	const pkiDir = "/var/lib/kelp/pki/"
 
 	// Eve's node is removed, and keeps its keys. Fay's is down.
 	eve, fay := ann.invite("eve", clusterSpec{}, "--control-plane"), ann.addWorker("fay", clusterSpec{})
@@ -87,10 +88,6 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 	asEve := "kubectl --kubeconfig old-kubeconfig get nodes --server $(cat server)"
 	eve.write("server", cy.run("kelp kubeconfig --advertised | awk '$1 == \"server:\" {print $2}'"))
 	eve.run(asEve)
-	bob.write("eve-peer.pem", eve.run("cat "+dataDir(eve.Host.Name)+"/lib/kelp/pki/etcd-peer.pem"))
-	peerURL := "https://" + ann.run("kubectl get node kelp -o jsonpath='{.status.addresses[0].address}'") + ":2380"
-	asPeer := "kelp shell -- sh -c 'cat >/tmp/peer.pem; kelp-kube kubectl --kubeconfig /dev/null --insecure-skip-tls-verify --client-certificate /tmp/peer.pem --client-key /tmp/peer.pem --server " + peerURL + " get --raw /version' <eve-peer.pem"
-	bob.prints(asPeer, "etcdserver")
 
 	bob.step("a node that is down is named", func(bob terminal) {
 		keys := bob.run(keySums)
@@ -102,9 +99,9 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 	})
 	bob.run("kelp snapshot save --other-nodes=false before.kelp")
 	cy.run("cp " + dataDir(cy.Host.Name) + "/lib/etcd/member/snap/db old.db")
-	etcdKey := ann.run("kelp shell -- cat " + pkiDir + "etcd-ca.key")
 	writes := []job{ann.start(secretWriter, "ann"), cy.start(secretWriter, "cy")}
 
+	var visitor terminal
 	ann.step("one host begins, and is interrupted", func(ann terminal) {
 		rotating, press := ann.startOnTerminal("exec kelp rotate")
 		rotating.await("Replace the keys? [y/N]")
@@ -116,12 +113,16 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 			s.in(ann.t).prints("kelp status 2>&1 || true", "rotation of the keys is unfinished", "kelp rotate")
 		}
 		bob.in(ann.t).eventually("kelp snapshot save --other-nodes=false during.kelp")
+		visitor = ann.giveLogin(eve, "visitor", "--role view --all-namespaces")
+		visitor.eventually("kubectl get services", "kubernetes")
 		gus := ann.invite("gus", clusterSpec{}, "--control-plane")
 		gus.fails(joinCommand()+" --token-file token --config kelp.yaml", "keys are being replaced")
 	})
 	bob.step("another finishes", func(bob terminal) {
 		bob.prints("kelp rotate --yes 2>&1", "Finishing an interrupted rotation", "has new keys")
 		bob.checkRotated(nodes...)
+		visitor.in(bob.t).run(loginEnded)
+		checkLoginEverywhere(bob, cy.in(bob.t), eve)
 		bob.prints(whoAmI("batch", "/var/run/secrets/kubernetes.io/serviceaccount/token"), "system:serviceaccount:default:default")
 		bob.run("kelp snapshot save --other-nodes=false after.kelp")
 	})
@@ -136,9 +137,15 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 
 	eve.step("the removed node's keys open nothing", func(eve terminal) {
 		eve.fails(asEve, "You must be logged in")
-		bob.in(eve.t).fails(asPeer, "tls")
-		if ann.in(eve.t).run("kelp shell -- cat "+pkiDir+"etcd-ca.key") == etcdKey {
-			eve.t.Error("etcd has its old authority")
+		files := strings.Fields(eve.run("cd " + dataDir(eve.Host.Name) + "/lib/kelp/pki; ls *.key *.crt"))
+		if len(files) != 8 {
+			eve.t.Fatalf("the node has the keys %s", files)
+		}
+		for _, file := range files {
+			old := eve.run("cat " + dataDir(eve.Host.Name) + "/lib/kelp/pki/" + file)
+			if strings.Contains(ann.in(eve.t).run("cat "+dataDir("kelp")+"/lib/kelp/pki/*"), old) {
+				eve.t.Errorf("the cluster still has the node's %s", file)
+			}
 		}
 	})
 	fay.step("the worker that missed it joins again with a new token", func(fay terminal) {
@@ -177,6 +184,49 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 		}
 		zed.equals("kubectl get secret door -o jsonpath={.data.word} | base64 -d; kubectl get secrets -A >/dev/null", "sesame")
 	})
+}
+
+// A second rotation follows the first, with pods in each kind of isolation.
+func TestRotateOneNode(t *testing.T) {
+	needsRotationTarget(t)
+	for name, user := range map[string]testhost.UserOptions{"subordinate IDs": ordinary, "one ID": {SubIDs: testhost.NoSubIDs}} {
+		t.Run(name, func(t *testing.T) {
+			s := newCluster(t, clusterSpec{user: user})
+			s.prepareRotation("kelp")
+			const keepsToken = `containers: [{name: main, image: registry.test/toolbox:1, command: [sh, -c, 'cp /var/run/secrets/kubernetes.io/serviceaccount/token /tmp; trap "exit 0" TERM; sleep 86400 & wait']}]`
+			isolated := map[string]string{"gvisor": "runtimeClassName: gvisor"}
+			if user.SubIDs != testhost.NoSubIDs {
+				isolated["own-users"] = "hostUsers: false"
+			}
+			for pod, field := range isolated {
+				s.startPodSpec(pod, field+"\n"+keepsToken)
+			}
+			s.startPodSpec("web", "automountServiceAccountToken: false\ncontainers: [{name: main, image: registry.test/server:1}]")
+			s.run("kubectl expose pod web --port 8080 --type LoadBalancer")
+			s.eventually("curl -sf --max-time 5 127.0.0.1:8080", "web")
+			asking := s.start("until [ -e stop ]; do curl -sf --max-time 5 127.0.0.1:8080 >/dev/null && echo answered || echo failed; sleep 0.2; done")
+			for range 2 {
+				began := time.Now()
+				t.Log(s.run("kelp rotate --yes 2>&1"), "\n", time.Since(began))
+			}
+			s.run("touch stop")
+			asking.wait()
+			t.Logf("the published port answered %d times, and failed %d times", strings.Count(asking.output(), "answered"), strings.Count(asking.output(), "failed"))
+			s.checkRotated("kelp")
+			s.prints(whoAmI("batch", "/var/run/secrets/kubernetes.io/serviceaccount/token"), "system:serviceaccount:default:default")
+			s.equals("kubectl get pod web -o jsonpath={..restartCount}", "0")
+			s.eventually("curl -sf --max-time 5 127.0.0.1:8080", "web")
+			// OpenSSL finds its way to the API server from either authority.
+			for pod := range isolated {
+				for _, kubeconfig := range []string{"old-kubeconfig", ".kube/config"} {
+					s.run(`kubectl --kubeconfig "$2" config view --raw -o jsonpath={..certificate-authority-data} | base64 -d >authority
+						curl -fsS --cacert authority -H "Authorization: Bearer $(kubectl exec "$1" -- cat /tmp/token)" "$3/api"`, pod, kubeconfig, s.status().APIServer)
+				}
+			}
+			s.run("kelp down; " + upCommand)
+			s.checkRotated("kelp")
+		})
+	}
 }
 
 // Each round kills the command, its host, another host or all hosts, a little into some step.

@@ -72,11 +72,15 @@ func TestRotate(t *testing.T) {
 	s.prepareRotation("kelp-2")
 	id, keys := s.run("kelp status -o json | jq -er .id"), s.run(keySums)
 	s.run("kelp token create")
-	s.fails("kelp rotate", "kelp, kelp-2", "--yes")
+	visitor := s.giveLogin(newUser(t, s.Host, "bob", ordinary), "visitor", "--role view --all-namespaces")
+	visitor.eventually("kubectl get services", "kubernetes")
+	s.fails("kelp rotate", "kelp, kelp-2", "All logins", "--yes")
 	s.run("cp " + dataDir("kelp") + "/lib/etcd/member/snap/db old.db")
 
 	s.prints("kelp rotate --yes 2>&1", "default/batch", "join tokens (1) are revoked", "has new keys")
 	s.checkRotated("kelp-2")
+	visitor.fails("kubectl get services")
+	s.equals("kelp login list -o json | jq length", "0")
 	s.equals("kelp status -o json | jq -r .id", id)
 	for line := range strings.Lines(s.run(keySums)) {
 		if strings.Contains(keys, strings.TrimSpace(line)) {

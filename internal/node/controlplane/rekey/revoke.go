@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/util/retry"
 
+	"kelp/internal/contract/login"
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/node/component/client"
 )
@@ -35,7 +36,27 @@ func Revoke(ctx context.Context) (notes []string, _ error) {
 	if err != nil {
 		return nil, fmt.Errorf("revoke the join tokens: %w", err)
 	}
+	if err := endLogins(ctx, api); err != nil {
+		return nil, fmt.Errorf("end the logins: %w", err)
+	}
 	return notes, nil
+}
+
+// endLogins is for those that were made under the new authority, while the old keys still
+// worked. The others have ended with the old authority.
+func endLogins(ctx context.Context, api kubernetes.Interface) error {
+	roles, err := api.RbacV1().ClusterRoles().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	for _, role := range roles.Items {
+		if _, isLogin := login.FromRecord(role.Name, role.Annotations); isLogin {
+			if err := api.RbacV1().ClusterRoles().Delete(ctx, role.Name, metav1.DeleteOptions{}); err != nil && !apierrors.IsNotFound(err) {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // pruneAuthorities is needed since the API server only ever adds to that ConfigMap.
