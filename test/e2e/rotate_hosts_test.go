@@ -172,16 +172,7 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 	bob.step("during.kelp", func(bob terminal) {
 		zed := bob.restoreElsewhere("during.kelp")
 		zed.prints("kelp status", "rotation of the keys is unfinished")
-		if *released != "" {
-			zed.run("kelp down")
-			check(zed.t, zed.Install(*released, "released"))
-			zed.fails("released up", "newer kelp")
-			zed.run(upCommand)
-		}
 		zed.prints("kelp rotate --yes 2>&1", "Finishing an interrupted rotation")
-		if *released != "" {
-			zed.run("kelp down; released up")
-		}
 		zed.equals("kubectl get secret door -o jsonpath={.data.word} | base64 -d; kubectl get secrets -A >/dev/null", "sesame")
 	})
 }
@@ -227,6 +218,52 @@ func TestRotateOneNode(t *testing.T) {
 			s.checkRotated("kelp")
 		})
 	}
+}
+
+func TestRotateAfterAnUpgrade(t *testing.T) {
+	if needsRotationTarget(t); *released == "" {
+		t.Skip("it needs an earlier kelp, given with -released")
+	}
+	earlier := clusterSpec{prepare: func(s terminal) { check(t, s.Install(*released, "kelp")) }}
+	upgrade := func(s terminal) {
+		check(t, s.Install(kelpBinary, "kelp"))
+		s.run("kelp down; " + upCommand)
+	}
+	ann := newFirstHost(t, earlier)
+	bob := ann.addWorker("bob", earlier)
+	ann.prepareRotation(bob.Host.Name)
+	check(t, ann.Install(kelpBinary, "kelp"))
+	ann.fails("kelp rotate --yes", "older kelp", "kelp down")
+	upgrade(ann)
+	ann.fails("kelp rotate --yes", "node "+bob.Host.Name+": it runs an older kelp")
+	upgrade(bob)
+	ann.run("kelp rotate --yes")
+	ann.checkRotated(bob.Host.Name)
+
+	// The earlier kelp can be a worker of the rotated cluster, and no more.
+	ann.invite("cy", earlier, "--control-plane").fails(joinCommand()+" --token-file token --config kelp.yaml", "too old")
+	dee := ann.addWorker("dee", earlier)
+	ann.startServerOn(dee.Host.Name, "at-dee")
+	ann.eventually("kubectl logs at-dee -c server", "listening")
+	ann.run("kelp down")
+	earlier.prepare(ann)
+	ann.fails(upCommand, "newer kelp")
+}
+
+func TestRotateAsRoot(t *testing.T) {
+	needsRotationTarget(t)
+	s, _ := newRoot(t)
+	s.reportOnFailure()
+	s.run(upCommand + "; cp .kube/config old-kubeconfig")
+	rotating, press := s.startOnTerminal("exec kelp rotate")
+	rotating.await("[y/N]")
+	press("y\r")
+	if code := rotating.wait(); code != 0 {
+		t.Fatalf("exit %d: %s", code, rotating.output())
+	}
+	s.run("kubectl get nodes; kelp kubectl get nodes")
+	s.fails("kubectl --kubeconfig old-kubeconfig get --raw /api", "You must be logged in")
+	s.equals("kelp delete --yes; kubectl config get-contexts -o name", "")
 }
 
 // Each round kills the command, its host, another host or all hosts, a little into some step.

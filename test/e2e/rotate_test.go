@@ -91,7 +91,7 @@ func TestRotate(t *testing.T) {
 	s.prints(whoAmI("batch", "/var/run/secrets/kubernetes.io/serviceaccount/token"), "system:serviceaccount:default:default")
 	s.equals("kubectl get pod batch -o jsonpath={..restartCount}", "0")
 	s.checkNoOldSecrets("old.db", dataDir("kelp")+"/lib/etcd/member/snap/db")
-	s.equals("jq .format "+stateDir+"/clusters/kelp*/cluster.json | sort | xargs", "1 2")
+	s.equals("jq .format "+stateDir+"/clusters/kelp*/cluster.json | sort | xargs", "2 3")
 }
 
 // checkNoOldSecrets fails if the file of etcd still has any of the encrypted values in its earlier copy.

@@ -24,6 +24,8 @@ type Application struct {
 	Endpoint netip.AddrPort `json:"endpoint"`
 	// API is set to join as a control-plane node.
 	API netip.AddrPort `json:"api,omitzero"`
+	// KnowsRotation is set by a kelp that can use an authority from kelp rotate. The first release cannot.
+	KnowsRotation bool `json:"knowsRotation,omitempty"`
 }
 
 // The paths that an API server offers to members alone. It knows a member by

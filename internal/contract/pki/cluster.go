@@ -28,6 +28,11 @@ func ClusterID(authorities []byte) string {
 	return Fingerprint(certs[0].PublicKey)[:idLength]
 }
 
+// IsRotated reports whether any of the authorities in PEM text has replaced an earlier one.
+func IsRotated(text []byte) bool {
+	return slices.ContainsFunc(certificates(text), func(c *x509.Certificate) bool { return laterName.MatchString(c.Subject.CommonName) })
+}
+
 // SameCluster reports whether two authorities, in DER, are one cluster's, as they
 // are before and after a renewal or a rotation.
 func SameCluster(a, b []byte) bool { return ClusterID(a) != "" && ClusterID(a) == ClusterID(b) }

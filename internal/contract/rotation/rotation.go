@@ -49,4 +49,4 @@ const (
 )
 
 // NotesFormat carries what the user should know.
-var NotesFormat = wire.Format[[]string]{MaxBytes: 16 << 10}
+var NotesFormat = wire.Format[[]string]{MaxBytes: 64 << 10}

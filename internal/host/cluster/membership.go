@@ -133,7 +133,7 @@ func (ms *membership) enrol(ctx context.Context, r *state.Record, cfg config.Con
 		if err := saveInvitation(ctx, ms.c, ms.joining.Token, p); err != nil {
 			return err
 		}
-		application := member.Application{MeshKey: ms.self.MeshKey, Endpoint: ms.self.Endpoint, API: ms.self.API}
+		application := member.Application{MeshKey: ms.self.MeshKey, Endpoint: ms.self.Endpoint, API: ms.self.API, KnowsRotation: true}
 		if ms.firstCert, err = ms.invitation.Enrol(ctx, ms.c.Name, pki.MemberKey(ms.key), application); err == nil {
 			w, err = api.AwaitWelcome(ctx)
 		} else if ms.lostKey && errors.Is(err, join.ErrRefused) {

@@ -11,6 +11,7 @@ import (
 
 	"kelp/internal/contract/addrs"
 	"kelp/internal/contract/config"
+	"kelp/internal/contract/pki"
 	"kelp/internal/contract/rotation"
 	"kelp/internal/host/sandbox/userns"
 	"kelp/internal/sys/atomicfile"
@@ -18,8 +19,9 @@ import (
 
 // Format is the newest version of the state folder. Format 2 is that of a node
 // that has joined, or has an Origin, which an older kelp would start as another.
-// Format 3 is that of a node in an unfinished rotation, of whose keys an older kelp
-// would use only some. Every other folder is still written in format 1.
+// Format 3 is that of a node in an unfinished rotation, of whose keys an older kelp would
+// use only some, and of a control-plane node after one, whose authority it would rename.
+// Every other folder is still written in format 1.
 const Format = 3
 
 // ErrNewer means that a later kelp wrote the folder.
@@ -104,7 +106,7 @@ func (c Cluster) Save(r *Record) error {
 	if r.Format = 1; r.Joined != nil || r.Origin != "" {
 		r.Format = 2
 	}
-	if r.Rotation != nil {
+	if r.Rotation != nil || !r.Role().IsWorker() && pki.IsRotated(r.CA) {
 		r.Format = 3
 	}
 	data, err := json.MarshalIndent(r, "", "  ")

@@ -27,6 +27,10 @@ func TestEachFormatOpensWhole(t *testing.T) {
 	}
 }
 
+func TestARotatedControlPlaneIsKeptFromAnOlderKelp(t *testing.T) {
+	opensWhole(t, "testdata/format3-rotated.json")
+}
+
 // A node's cluster knows it by what is derived from its key.
 func TestAStoredKeyKeepsItsMeaning(t *testing.T) {
 	node := Node("testdata/format2-node")

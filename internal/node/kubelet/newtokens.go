@@ -114,7 +114,10 @@ func RestartTokenUsers(ctx context.Context, n *plan.Node, since time.Time) (note
 		}
 		return unready
 	}))
-	return append(notes, s.notes...), context.Cause(ctx)
+	for _, failure := range s.notes {
+		notes = append(notes, fmt.Sprintf("%.300s", failure))
+	}
+	return notes, context.Cause(ctx)
 }
 
 func podName(pod *corev1.Pod) string { return pod.Namespace + "/" + pod.Name }

@@ -68,8 +68,6 @@ func answer(ctx context.Context, n *plan.Node, api kubernetes.Interface, r *cert
 	var node *corev1.Node
 	if ended {
 		err = fmt.Errorf("the token %s has expired, or was revoked; get a new one with kelp token create", strings.TrimPrefix(token, bootstrapapi.BootstrapTokenSecretPrefix))
-	} else if _, absent := os.Lstat(nodefs.Rotation); err == nil && absent == nil && joiner.ControlPlane() {
-		err = pki.ErrRotating
 	} else if err == nil {
 		node, err = admit(n, joiner, nodes.Items)
 	}
@@ -100,8 +98,20 @@ func applicant(r *certificatesv1.CertificateSigningRequest) (m member.Member, er
 		return m, fmt.Errorf("its name is none: %s", strings.Join(faults, "; "))
 	} else if m.ControlPlane() && !slices.Contains(r.Spec.Groups, member.ControlPlaneTokens) {
 		return m, errors.New("the token is for workers; a control-plane node needs one from kelp token create --control-plane")
+	} else if m.ControlPlane() {
+		return m, checkKeysFit(a)
 	}
 	return m, nil
+}
+
+// checkKeysFit fails if a new control-plane node could not use the cluster's keys.
+func checkKeysFit(a member.Application) error {
+	if _, err := os.Lstat(nodefs.Rotation); err == nil {
+		return pki.ErrRotating
+	} else if ca, _ := os.ReadFile(nodefs.CACert); pki.IsRotated(ca) && !a.KnowsRotation {
+		return errors.New("version mismatch: the cluster's keys have been replaced, and the node's kelp is too old to use them; upgrade it")
+	}
+	return nil
 }
 
 // admit returns the Node that makes joiner a member, or nil if it is one. own is
