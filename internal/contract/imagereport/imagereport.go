@@ -50,7 +50,12 @@ type Node struct {
 	Error  string `json:"error,omitempty"`
 	// Away is set for a node that is not there, and catches up when it is back.
 	Away bool `json:"away,omitempty"`
+	// Older goes with Away, if the node is there but its kelp cannot do this.
+	Older bool `json:"older,omitempty"`
 }
+
+// OlderNote is for such a node.
+const OlderNote = "it runs an older kelp, and catches up when it is upgraded"
 
 // Load is how it went on all. Its methods return text that is safe to print.
 type Load struct {
@@ -90,7 +95,9 @@ func (l Load) Images() []string {
 // Notes are what the user should know about the nodes that succeeded.
 func (l Load) Notes() []string {
 	notes := l.byNode(func(n Node) []string {
-		if n.Away {
+		if n.Older {
+			return []string{OlderNote}
+		} else if n.Away {
 			return []string{"it is down or out of reach, and catches up when it is back"}
 		}
 		return n.Loaded.Caveats

@@ -4,6 +4,7 @@
 package balancer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,11 +12,13 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
@@ -35,13 +38,24 @@ type controller struct {
 	addresses addrs.Plan
 	api       kubernetes.Interface
 	events    record.EventRecorder
+	// writes paces those of each Service's status. Another controller may put its own back at once, for ever.
+	writes map[serviceKey]*rate.Limiter
 }
+
+type serviceKey struct {
+	cache.ObjectName
+	uid types.UID
+}
+
+func keyOf(s *corev1.Service) serviceKey { return serviceKey{cache.MetaObjectToName(s), s.UID} }
+
+const writeEvery, writeBurst = 30 * time.Second, 4
 
 // Run keeps the LoadBalancers' addresses until ctx ends. A cluster needs only one to run.
 func Run(ctx context.Context, addresses addrs.Plan, api kubernetes.Interface) error {
 	events := record.NewBroadcaster(record.WithContext(ctx))
 	events.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: api.CoreV1().Events("")})
-	c := controller{addresses, api, events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component})}
+	c := &controller{addresses: addresses, api: api, events: events.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component})}
 
 	// Each round looks at all of them, so the queue has only one key.
 	rounds := workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[struct{}](100*time.Millisecond, 30*time.Second))
@@ -78,13 +92,16 @@ func Run(ctx context.Context, addresses addrs.Plan, api kubernetes.Interface) er
 }
 
 // sync gives the LoadBalancers among services their addresses, and frees all others.
-func (c controller) sync(ctx context.Context, services []*corev1.Service) error {
+func (c *controller) sync(ctx context.Context, services []*corev1.Service) error {
 	pool, err := readPool(ctx, c.addresses, c.api.NetworkingV1().IPAddresses())
 	if err != nil {
 		return err
 	}
 	var errs []error
+	earlier := c.writes
+	c.writes = map[serviceKey]*rate.Limiter{}
 	for _, s := range kubeaddr.Balancers(c.addresses, services) {
+		c.writes[keyOf(s)] = cmp.Or(earlier[keyOf(s)], rate.NewLimiter(rate.Every(writeEvery), writeBurst))
 		if err := c.assign(ctx, pool, s); err != nil {
 			c.events.Event(s, corev1.EventTypeWarning, "NoAddress", err.Error())
 			errs = append(errs, fmt.Errorf("%s/%s: %w", s.Namespace, s.Name, err))
@@ -93,7 +110,7 @@ func (c controller) sync(ctx context.Context, services []*corev1.Service) error 
 	return errors.Join(append(errs, pool.freeUnused(ctx))...)
 }
 
-func (c controller) assign(ctx context.Context, pool *pool, s *corev1.Service) error {
+func (c *controller) assign(ctx context.Context, pool *pool, s *corev1.Service) error {
 	families := slices.DeleteFunc(c.addresses.Families(), func(f addrs.Family) bool { return !slices.Contains(s.Spec.IPFamilies, familyName(f)) })
 	if len(families) > 1 && s.Spec.IPFamilies[0] == corev1.IPv6Protocol {
 		slices.Reverse(families)
@@ -109,6 +126,10 @@ func (c controller) assign(ctx context.Context, pool *pool, s *corev1.Service) e
 	if equality.Semantic.DeepEqual(status, s.Status.LoadBalancer) {
 		return nil
 	}
+	writes := c.writes[keyOf(s)]
+	if writes.Tokens() < 1 {
+		return errors.New("another controller keeps replacing the Service's address; upgrade the first node if it runs an older kelp, or give the Service that controller's loadBalancerClass")
+	}
 	s = s.DeepCopy()
 	s.Status.LoadBalancer = status
 	_, err = c.api.CoreV1().Services(s.Namespace).UpdateStatus(ctx, s, metav1.UpdateOptions{FieldManager: component})
@@ -118,6 +139,7 @@ func (c controller) assign(ctx context.Context, pool *pool, s *corev1.Service) e
 	} else if err != nil {
 		return fmt.Errorf("set the status: %w", err)
 	}
+	writes.Allow()
 	if asked := s.Spec.LoadBalancerIP; asked != "" && !slices.ContainsFunc(own, func(a netip.Addr) bool { return a.String() == asked }) {
 		c.events.Eventf(s, corev1.EventTypeWarning, "LoadBalancerIPIgnored", "kelp chooses the address itself, so the Service has %s and not %s", own[0], asked)
 	}

@@ -5,6 +5,8 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -145,4 +147,32 @@ func TestAFullRangeIsReportedAndReused(t *testing.T) {
 	_ = r.round() // It frees the address at its end.
 	r.check(r.round())
 	r.want("s20", "10.2.0.27")
+}
+
+func TestAnotherControllersStatusIsNotFoughtOver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t)
+		r.add("contested")
+		replace := func() {
+			s, err := r.api.CoreV1().Services("default").Get(t.Context(), "contested", metav1.GetOptions{})
+			r.check(err)
+			s.Status.LoadBalancer.Ingress = nil
+			_, err = r.api.CoreV1().Services("default").UpdateStatus(t.Context(), s, metav1.UpdateOptions{})
+			r.check(err)
+		}
+		for range writeBurst {
+			r.check(r.round())
+			replace()
+		}
+		r.add("calm")
+		if r.round() == nil {
+			t.Error("the round must fail, so that it is tried again")
+		}
+		r.wantEvent("another controller")
+		r.want("contested", "")
+		r.want("calm", "10.2.0.29")
+		time.Sleep(writeEvery + time.Second)
+		r.check(r.round())
+		r.want("contested", "10.2.0.30")
+	})
 }

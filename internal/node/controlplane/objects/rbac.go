@@ -17,10 +17,11 @@ import (
 	"kelp/internal/contract/plan"
 )
 
-const nodeRole, workerRole = "kelp:node", "kelp:worker"
+const nodeRole, workerRole, dnsRole = "kelp:node", "kelp:worker", "kelp:custom-dns"
 
 // nodeRules are the rights of kelp's controllers in every node process.
-// Admission holds a worker to its own volumes.
+// Admission holds a worker to its own volumes. A further right needs a role of its own,
+// because a control-plane node of an earlier release puts back its rules once a minute.
 func nodeRules() []*rbacapply.PolicyRuleApplyConfiguration {
 	read := []string{"get", "list", "watch"}
 	return []*rbacapply.PolicyRuleApplyConfiguration{
@@ -34,7 +35,6 @@ func nodeRules() []*rbacapply.PolicyRuleApplyConfiguration {
 		// To tell when a pod can be created.
 		rule("", []string{"get"}, "serviceaccounts").WithResourceNames("default"),
 		rule("", []string{"get"}, "configmaps").WithResourceNames("kube-root-ca.crt"),
-		rule("", read, "configmaps").WithResourceNames(nodefs.CustomDNS),
 	}
 }
 
@@ -43,25 +43,29 @@ func rule(group string, verbs []string, resources ...string) *rbacapply.PolicyRu
 }
 
 func installRBAC(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
-	err := installRole(ctx, api, nodeRole, nodefs.NodeAddonsGroup, nodeRules())
+	customDNS := rule("", []string{"get", "list", "watch"}, "configmaps").WithResourceNames(nodefs.CustomDNS)
+	err := errors.Join(
+		installRole(ctx, api, nodeRole, nodeRules(), nodefs.NodeAddonsGroup),
+		installRole(ctx, api, dnsRole, []*rbacapply.PolicyRuleApplyConfiguration{customDNS}, nodefs.NodeAddonsGroup, nodefs.WorkerAddonsGroup),
+	)
 	if err != nil || n.Member == nil {
 		return err
 	}
 	return errors.Join(
-		installRole(ctx, api, workerRole, nodefs.WorkerAddonsGroup, nodeRules()),
+		installRole(ctx, api, workerRole, nodeRules(), nodefs.WorkerAddonsGroup),
 		bind(ctx, api, "kelp:joiners", "system:node-bootstrapper", member.WorkerTokens, member.ControlPlaneTokens),
 	)
 }
 
-// installRole writes only when a newer kelp needs other rights.
-func installRole(ctx context.Context, api kubernetes.Interface, name, group string, rules []*rbacapply.PolicyRuleApplyConfiguration) error {
+// installRole writes only when a rule is missing. Another release's nodes may need those that are left over.
+func installRole(ctx context.Context, api kubernetes.Interface, name string, rules []*rbacapply.PolicyRuleApplyConfiguration, groups ...string) error {
 	role := rbacapply.ClusterRole(name).WithRules(rules...)
 	if !roleIsCurrent(ctx, api, role) {
 		if _, err := api.RbacV1().ClusterRoles().Apply(ctx, role, ApplyOptions); err != nil {
 			return fmt.Errorf("apply the role %s: %w", name, err)
 		}
 	}
-	return bind(ctx, api, name, name, group)
+	return bind(ctx, api, name, name, groups...)
 }
 
 func bind(ctx context.Context, api kubernetes.Interface, name, role string, groups ...string) error {
@@ -81,9 +85,12 @@ func roleIsCurrent(ctx context.Context, api kubernetes.Interface, want *rbacappl
 	if err != nil {
 		return false
 	}
-	return slices.EqualFunc(stored.Rules, want.Rules, func(have rbacv1.PolicyRule, want rbacapply.PolicyRuleApplyConfiguration) bool {
-		return reflect.DeepEqual(have, rbacv1.PolicyRule(want))
-	})
+	for _, wanted := range want.Rules {
+		if !slices.ContainsFunc(stored.Rules, func(have rbacv1.PolicyRule) bool { return reflect.DeepEqual(have, rbacv1.PolicyRule(wanted)) }) {
+			return false
+		}
+	}
+	return true
 }
 
 // metricsReader lets whoever may view a namespace run kubectl top there.

@@ -136,7 +136,7 @@ func (t target) open(ctx context.Context, transport http.RoundTripper, method, p
 		return response.Body, nil
 	}
 	defer response.Body.Close()
-	if response.StatusCode == http.StatusNotFound {
+	if response.StatusCode == http.StatusNotFound || response.StatusCode == http.StatusMethodNotAllowed {
 		return nil, errOlder
 	}
 	text, _ := io.ReadAll(io.LimitReader(response.Body, maxError))

@@ -23,6 +23,8 @@ import (
 
 const (
 	imagesPath = "/images"
+	// taggedPath is for a load with a tag, which an earlier kelp would ignore at imagesPath.
+	taggedPath = "/images/tagged"
 	pullPath   = "/images/pull"
 	prunePath  = "/images/prune"
 	// stallTime is how long one node may hold up the others' load.
@@ -98,9 +100,12 @@ func respond(w http.ResponseWriter, answer any, err error) {
 // that this node may reach. A node's failure is in the report, not the error.
 // The first of names may instead be imagereport.TagFlag and the image's new name.
 func LoadImages(ctx context.Context, n *plan.Node, names []string, archive io.Reader) (imagereport.Load, error) {
-	var tag string
+	tag, path := "", imagesPath
 	if len(names) > 0 && strings.HasPrefix(names[0], imagereport.TagFlag) {
 		tag, names = strings.TrimPrefix(names[0], imagereport.TagFlag), names[1:]
+	}
+	if tag != "" {
+		path = taggedPath
 	}
 	nodes, err := choose(ctx, n, names)
 	if err != nil {
@@ -115,7 +120,7 @@ func LoadImages(ctx context.Context, n *plan.Node, names []string, archive io.Re
 			if node.name == n.Name {
 				result.Loaded, err = image.Load(ctx, n, archive, tag, stamp)
 			} else {
-				err = node.request(ctx, http.MethodPost, imagesPath+stampQuery(stamp)+"&tag="+url.QueryEscape(tag), archive, &result.Loaded)
+				err = node.request(ctx, http.MethodPost, path+stampQuery(stamp)+"&tag="+url.QueryEscape(tag), archive, &result.Loaded)
 			}
 			if errors.Is(err, context.Canceled) && ctx.Err() != nil {
 				err = context.Cause(ctx)
@@ -204,7 +209,9 @@ func onEach(ctx context.Context, n *plan.Node, names []string, repeated bool, ac
 
 // settle notes how a node fared. repeated is set for what a node's Follower makes up for.
 func settle(result *imagereport.Node, err error, repeated bool) {
-	if result.Away = repeated && errors.Is(err, errUnreachable); err != nil && !result.Away {
+	if repeated && errors.Is(err, errOlder) {
+		result.Away, result.Older = true, true
+	} else if result.Away = repeated && errors.Is(err, errUnreachable); err != nil && !result.Away {
 		result.Error = err.Error()
 	}
 }

@@ -38,6 +38,7 @@ func (s Server) Run(ctx context.Context) error {
 	mux := http.NewServeMux()
 	mux.Handle("GET "+imagesPath, s.guard(isAdmin, http.HandlerFunc(serveList)))
 	mux.Handle("POST "+imagesPath, s.guard(isAdmin, http.HandlerFunc(s.serveLoad)))
+	mux.Handle("POST "+taggedPath, s.guard(isAdmin, http.HandlerFunc(s.serveLoad)))
 	mux.Handle("DELETE "+imagesPath, s.guard(isAdmin, http.HandlerFunc(serveRemove)))
 	mux.Handle("POST "+pullPath, s.guard(isAdmin, http.HandlerFunc(servePull)))
 	mux.Handle("POST "+prunePath, s.guard(isAdmin, http.HandlerFunc(servePrune)))

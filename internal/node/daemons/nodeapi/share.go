@@ -122,6 +122,9 @@ func AdoptBuilt(ctx context.Context, n *plan.Node, list io.Reader) (imagereport.
 		if errors.Is(err, errUnreachable) {
 			result.Caveats = []string{"it is down or out of reach, and gets the image when it is back"}
 			return nil
+		} else if errors.Is(err, errOlder) {
+			result.Caveats = []string{imagereport.OlderNote}
+			return nil
 		}
 		*result = own
 		return err
