@@ -224,19 +224,15 @@ func TestRotateAfterAnUpgrade(t *testing.T) {
 	if needsRotationTarget(t); *released == "" {
 		t.Skip("it needs an earlier kelp, given with -released")
 	}
-	earlier := clusterSpec{prepare: func(s terminal) { check(t, s.Install(*released, "kelp")) }}
-	upgrade := func(s terminal) {
-		check(t, s.Install(kelpBinary, "kelp"))
-		s.run("kelp down; " + upCommand)
-	}
+	earlier := onRelease(clusterSpec{})
 	ann := newFirstHost(t, earlier)
 	bob := ann.addWorker("bob", earlier)
 	ann.prepareRotation(bob.Host.Name)
 	check(t, ann.Install(kelpBinary, "kelp"))
 	ann.fails("kelp rotate --yes", "older kelp", "kelp down")
-	upgrade(ann)
+	ann.upgrade()
 	ann.fails("kelp rotate --yes", "node "+bob.Host.Name+": it runs an older kelp")
-	upgrade(bob)
+	bob.upgrade()
 	ann.run("kelp rotate --yes")
 	ann.checkRotated(bob.Host.Name)
 
