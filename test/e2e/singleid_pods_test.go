@@ -4,6 +4,7 @@ package e2e
 
 import (
 	_ "embed"
+	"fmt"
 	"os"
 	"testing"
 
@@ -72,6 +73,22 @@ volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]
 		s.startPodSpec("db", pod+"securityContext: {runAsUser: 999, runAsNonRoot: true}")
 		s.equals(`kubectl exec db -- psql -U postgres -Atc 'select n from t'`, "7")
 	})
+}
+
+func TestSingleIDKeepsModesWithOnRootMismatch(t *testing.T) {
+	t.Parallel()
+	s := singleID.join(t)
+	s.apply(`{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}}`)
+	const pod = `securityContext: {runAsUser: 999, fsGroup: 999, fsGroupChangePolicy: %s}
+containers: [{name: c, image: registry.test/toolbox:1, volumeMounts: [{name: data, mountPath: /data}]}]
+volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]`
+	s.startPodSpec("app", fmt.Sprintf(pod, "OnRootMismatch"))
+	s.run("kubectl exec app -- touch /data/key")
+	for policy, mode := range map[string]string{"OnRootMismatch": "600", "Always": "660"} {
+		s.run("kubectl exec app -- chmod 600 /data/key; kubectl delete pod app")
+		s.startPodSpec("app", fmt.Sprintf(pod, policy))
+		s.equals("kubectl exec app -- stat -c %a /data/key", mode)
+	}
 }
 
 func TestSingleIDShowsTheUserThatAPodAsksFor(t *testing.T) {

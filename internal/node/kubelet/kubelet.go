@@ -155,7 +155,7 @@ func standIn(ctx context.Context, n *plan.Node, s *options.KubeletServer, deps *
 	deps.VolumePlugins = spareUserMounts(refuseUnusableVolumes(deps.VolumePlugins), len(n.Config.Mounts) > 0 || n.SharedFolderID != "")
 	deps.VolumePlugins = omitDiskFigures(deps.VolumePlugins)
 	deps.VolumePlugins = explainMissingIDs(deps.VolumePlugins, n)
-	deps.VolumePlugins = shiftUpdates(shiftFSGroups(deps.VolumePlugins))
+	deps.VolumePlugins = shiftUpdates(shiftFSGroups(deps.VolumePlugins, n.SingleID()))
 	watchPodsPromptly(ctx, s, deps)
 	finishStreams(deps)
 

@@ -14,17 +14,21 @@ import (
 
 // shiftFSGroups applies a pod's fsGroup by the number that the volume's files
 // have for it. Upstream would take a claim whose owners are in a pod's block for
-// a mismatch, and widen the mode of every file in spite of OnRootMismatch.
-func shiftFSGroups(plugins []volume.VolumePlugin) []volume.VolumePlugin {
+// a mismatch, and widen the mode of every file in spite of OnRootMismatch. So it
+// would in single-ID mode, where every file has the group 0.
+func shiftFSGroups(plugins []volume.VolumePlugin, singleID bool) []volume.VolumePlugin {
 	for i, plugin := range plugins {
 		if plugin.GetPluginName() == "kubernetes.io/local-volume" {
-			plugins[i] = groupShifting{plugin.(localPlugin)}
+			plugins[i] = groupShifting{plugin.(localPlugin), singleID}
 		}
 	}
 	return plugins
 }
 
-type groupShifting struct{ localPlugin }
+type groupShifting struct {
+	localPlugin
+	singleID bool
+}
 
 func (g groupShifting) NewMounter(spec *volume.Spec, pod *corev1.Pod) (volume.Mounter, error) {
 	mounter, err := g.localPlugin.NewMounter(spec, pod)
@@ -33,6 +37,10 @@ func (g groupShifting) NewMounter(spec *volume.Spec, pod *corev1.Pod) (volume.Mo
 		return mounter, err
 	}
 	return adjustedMounter{mounter, func(args *volume.MounterArgs) error {
+		if g.singleID {
+			args.FsGroup = new(int64(0))
+			return nil
+		}
 		stored, err := podusers.StoredGroup(pv.Spec.Local.Path, uint32(*args.FsGroup))
 		args.FsGroup = new(int64(stored))
 		return err
