@@ -17,7 +17,7 @@ TAGS := $(patsubst -tags=%,%,$(filter -tags=%,$(GOFLAGS)))
 E2E_TAGS := $(TAGS),e2e
 RACE_TAGS := $(TAGS),netgo,osusergo
 
-.PHONY: test test-unit test-race test-e2e test-damage test-vm lint test-packages test-tools sync-tools
+.PHONY: test test-unit test-race test-e2e test-damage test-lost-host test-vm lint test-packages test-tools sync-tools
 
 test: deps test-tools
 	$(MAKE) test-e2e test-unit AS_ROOT=1
@@ -54,6 +54,10 @@ test-e2e: bin/kelp $(TOOLS)/kubectl $(TOOLS)/helm
 test-damage: RUN ?= TestDamagedFiles
 test-damage: bin/kelp test-tools
 	$(GO_TEST) -timeout 3h -tags $(E2E_TAGS) -v ./test/e2e -args -damage 0 -patience 2m $(if $(SEED),-damage-seed $(SEED))
+
+test-lost-host: RUN ?= TestFirstHostIsLostForGood
+test-lost-host: bin/kelp test-tools
+	$(GO_TEST) -timeout 45m -tags $(E2E_TAGS) -v ./test/e2e -args -lost-host
 
 # Without KVM the guest is emulated, so this is no part of make test.
 test-vm: TEST_PACKAGES += debootstrap openssh-client qemu-system-x86

@@ -16,6 +16,8 @@ import (
 	"kelp/internal/host/probe"
 	"kelp/internal/host/proxy"
 	"kelp/internal/host/sandbox/userns"
+	"kelp/internal/host/state"
+	"kelp/internal/host/stoppednode"
 	"kelp/internal/sys/supervise"
 )
 
@@ -48,8 +50,14 @@ func runInternal(args []string, streams Streams) (code int, ok bool) {
 		err = probe.RunTrials(context.Background(), args[1], streams.Out)
 	case role == cluster.RemoveEntry && len(args) == 2:
 		return plainly(streams, cluster.Remove(args[1])), true
-	case role == cluster.ExtractEntry && len(args) == 3:
-		return plainly(streams, cluster.Extract(streams.In, args[1], args[2])), true
+	case role == cluster.ExtractEntry && len(args) == 2:
+		return plainly(streams, cluster.Extract(streams.In, args[1])), true
+	case role == stoppednode.Entry:
+		return plainly(streams, stoppednode.Main(context.Background(), streams.In, streams.Out)), true
+	case role == keeper.SnapshotEntry && len(args) == 3:
+		return plainly(streams, daemon("kelp-snapshot", func(ctx context.Context) error {
+			return cluster.SaveScheduled(ctx, state.Cluster{Home: state.Home(args[1]), Name: args[2]}, streams.Out)
+		})), true
 	default:
 		return 0, false
 	}

@@ -38,6 +38,8 @@ up, down, delete, status, logs, shell and service act on the node.`,
 	cmd.Flags().StringVar(&tokenFile, "token-file", "", "read the output of kelp token create from this `file`; - is standard input")
 	cmd.Flags().StringVar(&kubeconfig, "bootstrap-kubeconfig", "", "join a cluster that is not kelp's, with the token or certificate in this `file`; - is standard input")
 	cmd.Flags().StringVar(&ownCluster, "cluster", cluster.DefaultName, "with no token, join the running cluster with this `name` in the state folder")
+	cmd.Flags().StringVar(&f.snapshot, "snapshot", "", "first restore this node's volumes and images from this `file`")
+	registryFlag(cmd, &f)
 	run := a.onCluster(func(ctx context.Context, c state.Cluster, _ []string) (err error) {
 		own, err := c.Home.Cluster(ownCluster)
 		switch hasToken, named := tokenFile != "" || kubeconfig != "", cmd.Flags().Changed("cluster"); {
@@ -53,6 +55,8 @@ up, down, delete, status, logs, shell and service act on the node.`,
 			return usagef("--token-file and --config cannot both be standard input")
 		case kubeconfig == "-" && f.config == "-":
 			return usagef("--bootstrap-kubeconfig and --config cannot both be standard input")
+		case kubeconfig != "" && f.snapshot != "":
+			return usagef("--snapshot is for a cluster of kelp's, and --bootstrap-kubeconfig for another")
 		case kubeconfig != "":
 			if f.bootstrap, err = a.readBootstrap(ctx, kubeconfig); err != nil {
 				return err
@@ -66,6 +70,9 @@ up, down, delete, status, logs, shell and service act on the node.`,
 		}
 		if err != nil {
 			return err
+		}
+		if f.snapshot != "" {
+			return a.runUp(ctx, c, f) // It refuses a node that exists.
 		}
 		if err := f.joining.StopIfCutOff(ctx, c, a.progress); err != nil {
 			return err

@@ -215,7 +215,7 @@ func (r *rootCommand) prepareStart(ctx context.Context, f upFlags) error {
 	}
 	token, _ := r.cmd.Flags().GetString("token-file")
 	bootstrap, _ := r.cmd.Flags().GetString("bootstrap-kubeconfig")
-	return r.handFiles(ctx, append(r.operands, token, bootstrap)...)
+	return r.handFiles(ctx, append(r.operands, token, bootstrap, f.snapshot)...)
 }
 
 func (r *rootCommand) prepareDelete(ctx context.Context) {

@@ -3,6 +3,9 @@ package cli
 import (
 	"context"
 	"fmt"
+	"path/filepath"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -26,7 +29,7 @@ func oneFile(cmd *cobra.Command, args []string) error {
 }
 
 func (a *app) snapshotSave() *cobra.Command {
-	var parts snapshot.Parts
+	var request snapshot.Request
 	cmd := &cobra.Command{
 		Use:   "save FILE",
 		Short: "Save a running cluster's objects, keys, volumes and loaded images",
@@ -35,8 +38,10 @@ once the new snapshot is whole. Whoever can read it can read every Secret and ac
 as the cluster's administrator. The host's folders (--mount) are not saved.
 
 Containers that can write to a volume are paused while the volumes are read, so
-that the copy shows one moment. Only this host's node's files are saved. If another
-node has volumes or images of its own, the save fails and names that node.`,
+that each node's files show one moment. All nodes are saved, one after the other.
+If one does not answer, the save fails and names it.
+
+To save snapshots on a schedule, set snapshots.schedule in the config.`,
 		Example: "  kelp snapshot save backup.kelp\n  kelp snapshot save --volumes=false --images=false objects.kelp",
 		Args:    oneFile,
 		RunE: a.onCluster(func(ctx context.Context, c state.Cluster, args []string) error {
@@ -44,16 +49,21 @@ node has volumes or images of its own, the save fails and names that node.`,
 			if err := cluster.CheckDestination(c.Home, args[0]); err != nil && a.forRoot == nil {
 				return err
 			}
-			if err := cluster.SaveSnapshot(ctx, c, args[0], a.store(args[0]), parts, a.progress); err != nil {
+			file := args[0]
+			if a.forRoot != nil && !filepath.IsAbs(file) {
+				file = filepath.Join(a.forRoot.Dir, file)
+			}
+			if err := cluster.SaveSnapshot(ctx, c, file, a.store(args[0]), request, a.progress); err != nil {
 				return err
 			}
 			a.progress.say(fmt.Sprintf("Cluster %q is saved in %s, which holds its keys: keep it private.", c.Name, args[0]))
 			return nil
 		}),
 	}
-	cmd.Flags().BoolVar(&parts.Volumes, "volumes", true, "save the files of claims and hostPath volumes")
-	cmd.Flags().BoolVar(&parts.Images, "images", true, "save the images that were loaded")
-	cmd.Flags().BoolVar(&parts.AllNodes, "other-nodes", true, "fail if other nodes hold data; with =false, save without it")
+	cmd.Flags().BoolVar(&request.Volumes, "volumes", true, "save the files of claims and hostPath volumes")
+	cmd.Flags().BoolVar(&request.Images, "images", true, "save the images that were loaded, and those in the registry")
+	cmd.Flags().BoolVar(&request.AllNodes, "other-nodes", true, "save the volumes and images of the other nodes too")
+	cmd.Flags().BoolVar(&request.Partial, "partial", false, "save without the nodes that do not answer, and do not fail")
 	return cmd
 }
 
@@ -65,12 +75,33 @@ func (a *app) snapshotRestore() *cobra.Command {
 		Long: `Make a cluster from a snapshot, and start it as kelp up does. No cluster of that
 name may exist. A damaged file is refused before anything changes.
 
+The snapshot's other nodes come back as workers on this host, each with its name and
+its volumes. Leave out a node that is to join from another host with --skip-node.
+
 --config and the other flags override the snapshot's settings. Settings that
 concern the host, such as mounts, registries and the publish address, are never
 taken from the snapshot, so give your own.`,
 		Example: "  kelp snapshot restore backup.kelp\n  kelp snapshot restore --name copy --config kelp.yaml backup.kelp",
 		Args:    oneFile,
 	}
-	a.starts(cmd, &f, func(args []string) { f.snapshot = args[0] })
+	otherNodes := cmd.Flags().Bool("other-nodes", true, "restore the other nodes too; with =false, they and their volumes are dropped")
+	cmd.Flags().StringSliceVar(&f.restore.Elsewhere, "skip-node", nil, "leave the node with this `name` to join from another host; may be repeated")
+	a.starts(cmd, &f, func(args []string) { f.snapshot, f.restore.Alone = args[0], !*otherNodes })
 	return cmd
+}
+
+// printSnapshots gives the lines of kelp status.
+func printSnapshots(field func(name, value string), s cluster.SnapshotStatus) {
+	at := func(t time.Time) string { return t.Local().Format(time.DateTime) }
+	if last := s.Last; last != nil && len(last.Lacks) > 0 {
+		field("Last snapshot", fmt.Sprintf("%s, %s, without %s", at(last.Time), last.File, strings.Join(last.Lacks, ", ")))
+	} else if last != nil {
+		field("Last snapshot", at(last.Time)+", "+last.File)
+	}
+	if f := s.Failed; f != nil {
+		field("Failed snapshot", at(f.Time)+"; see the note below")
+	}
+	if s.Schedule != "" {
+		field("Next snapshot", fmt.Sprintf("%s, on the schedule %s", at(s.Next), s.Schedule))
+	}
 }

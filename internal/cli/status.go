@@ -63,6 +63,7 @@ func printStatus(w io.Writer, s cluster.Status) {
 	}
 	field("Context", s.Context)
 	field("Registry", s.Registry)
+	printSnapshots(field, s.Snapshots)
 	field("Folder", s.Folder)
 	field("Pods", strings.Join(s.PodCIDRs, ", "))
 	field("Services", strings.Join(s.ServiceCIDRs, ", "))

@@ -36,8 +36,10 @@ type upFlags struct {
 	registry  *bool
 	joining   *cluster.Joining
 	bootstrap *cluster.Bootstrap
-	// snapshot is the file to make the cluster from.
-	snapshot string
+	// snapshot is the file to make the cluster or the node from.
+	snapshot        string
+	restore         cluster.RestoreOptions
+	upgradeSnapshot bool
 }
 
 func (a *app) up() *cobra.Command {
@@ -52,8 +54,8 @@ A cluster remembers its settings. --config replaces all of them, --mount adds to
 the mounts, and each other flag replaces its own.
 
 On a running cluster, changes to published ports, to what pods may reach, and to
-registries, the proxy, logins and manifests are applied with no pod restarted. Any
-other change is named, and needs kelp down first.`,
+registries, the proxy, logins, manifests and scheduled snapshots are applied with no
+pod restarted. Any other change is named, and needs kelp down first.`,
 		Example: `  kelp up
   kelp up --name dev --mount ~/src:/src:ro --config kelp.yaml`,
 		Args: cobra.NoArgs,
@@ -77,6 +79,10 @@ func (a *app) starts(cmd *cobra.Command, f *upFlags, prepare func(args []string)
 	})
 	a.register(cmd, f)
 	cmd.Flags().IntVar(&f.nodes, "nodes", 0, "run this many nodes on this host (default 1)")
+	registryFlag(cmd, f)
+}
+
+func registryFlag(cmd *cobra.Command, f *upFlags) {
 	cmd.Flags().BoolFunc("registry", "run an image registry at localhost for this cluster; --registry=false ends it", func(text string) error {
 		on, err := strconv.ParseBool(text)
 		f.registry = &on
@@ -96,6 +102,7 @@ func (a *app) register(cmd *cobra.Command, f *upFlags) {
 	flags.StringVar(&f.publishAddress, "publish-address", "", "open Services and host ports on this `IP` of the host (default loopback)")
 	flags.StringVar(&f.advertiseAddress, "advertise-address", "", "let other hosts' nodes reach this one at this `IP` of the host")
 	flags.DurationVar(&f.timeout, "timeout", 5*time.Minute, "give up, and stop the cluster, after this long; 0 waits for ever")
+	flags.BoolVar(&f.upgradeSnapshot, "upgrade-snapshot", true, "save a snapshot before a start with a newer Kubernetes")
 	flags.BoolVar(&f.foreground, "foreground", false, "stay running, and stop the cluster on Ctrl-C or SIGTERM")
 }
 
@@ -122,12 +129,15 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 		if err != nil {
 			return err
 		}
-		restored, err := cluster.RestoreSnapshot(ctx, c, file, options.Settings, a.progress)
+		f.restore.Join = f.joining
+		restored, err := cluster.RestoreSnapshot(ctx, c, file, options.Settings, f.restore, a.progress)
 		if err != nil {
 			return err
 		}
 		defer restored.Close()
 		options.Settings = restored.Settings
+	} else if err := cluster.PrepareUpgrade(ctx, c, options, a.progress); err != nil {
+		return err
 	}
 	starting := ctx
 	if f.timeout > 0 {
@@ -136,7 +146,9 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 		defer cancel()
 	}
 	started, err := cluster.Up(starting, c, options, a.progress)
-	if err != nil && f.snapshot != "" {
+	if err != nil && f.snapshot != "" && f.joining != nil {
+		return fmt.Errorf("%w\nThe node's files are restored; run kelp join again without --snapshot", err)
+	} else if err != nil && f.snapshot != "" {
 		return fmt.Errorf("%w\nThe snapshot is restored; %s starts the cluster", err, cluster.Command(c, "up"))
 	} else if err != nil {
 		return err
@@ -179,7 +191,7 @@ func (a *app) runUp(ctx context.Context, c state.Cluster, f upFlags) error {
 }
 
 func (a *app) upOptions(ctx context.Context, c state.Cluster, f upFlags) (cluster.UpOptions, error) {
-	o := cluster.UpOptions{Join: f.joining, Bootstrap: f.bootstrap, Foreground: f.foreground, KeepContext: f.keepContext}
+	o := cluster.UpOptions{Join: f.joining, Bootstrap: f.bootstrap, Foreground: f.foreground, KeepContext: f.keepContext, NoUpgradeSnapshot: !f.upgradeSnapshot}
 	o.Settings.Nodes, o.Settings.Registry = f.nodes, f.registry
 	if f.timeout < 0 {
 		return o, usagef("--timeout: %s is negative", f.timeout)

@@ -72,7 +72,7 @@ func TestMembersLoseTouch(t *testing.T) {
 	ann.step("the first node is restored while the worker runs", func(ann terminal) {
 		bob := bob.in(ann.t)
 		ann.run("kelp snapshot save first.kelp; kelp delete --yes")
-		ann.run(fmt.Sprintf("kelp snapshot restore first.kelp --timeout %v --advertise-address %s", patience, ann.Host.IPv4))
+		ann.run(fmt.Sprintf("kelp snapshot restore first.kelp --timeout %v --advertise-address %s --skip-node %s", patience, ann.Host.IPv4, bobs))
 		bob.write("token", ann.run("kelp token create"))
 		bob.prints(joinCommand()+" --token-file token 2>&1", "restarted to join again")
 		joined(ann)

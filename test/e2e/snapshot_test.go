@@ -137,25 +137,97 @@ func TestSnapshotOfSeveralNodes(t *testing.T) {
 		},
 	})
 	s.saveImage(images.OCIArchive, "localhost/server:1", "server.tar")
-	s.run("kelp image load server.tar; kelp snapshot save --volumes whole.kelp")
-	const digest = `kelp image list -o json --node kelp-2 | jq -r '.[] | select(.name == "localhost/server:1") | .digest'`
-	loaded := s.eventually(digest, "sha256:")
-
 	s.saveImage(images.DockerArchive, "localhost/alone:1", "alone.tar")
-	s.run("kelp image load --node kelp-2 alone.tar")
-	s.fails("kelp snapshot save part.kelp", "kelp-2", "localhost/alone:1", "--other-nodes=false")
-	s.run("kelp --name kelp-2 shell -- touch /data/file")
-	s.fails("kelp snapshot save --images=false part.kelp", "kelp-2 has volumes (/data)", "--other-nodes=false")
-	s.run("test ! -e part.kelp; kelp snapshot save --volumes=false --images=false part.kelp")
+	s.run(`kelp image load server.tar; kelp image load --node kelp-2 alone.tar
+		kelp --name kelp-2 shell -- sh -c 'echo second >/data/file'; kubectl label node kelp-2 rack=b`)
+	s.keepNote("kelp-2")
+	const loaded = `kelp image list -o json --node kelp-2 | jq -r '.[] | select(.name | startswith("localhost/")) | .name + .digest'`
+	before, uids := s.run(loaded), s.run(notesUIDs)
+	s.run("kelp snapshot save whole.kelp")
 	s.prints("kelp snapshot save --other-nodes=false part.kelp 2>&1", "no volumes of kelp-2")
+
+	s.run("kelp down --now --name kelp-2")
+	s.fails("kelp snapshot save none.kelp", "kelp-2", "--partial")
+	s.prints("test ! -e none.kelp; kelp snapshot save --partial part.kelp 2>&1; kelp status", "no volumes of kelp-2", "part.kelp, without kelp-2")
 
 	// It says so before the user deletes the cluster to make way.
 	s.fails("kelp snapshot restore whole.kelp", "audit-policy-file", "--mount "+s.Path("audit")+":/audit:ro", "nothing was changed")
-	s.write("mounts.yaml", "{apiVersion: kelp/v1, mounts: [{host: audit, node: /audit}]}")
-	s.run(fmt.Sprintf("kelp delete --yes; kelp snapshot restore --timeout %v --config mounts.yaml --nodes 2 whole.kelp", patience))
+	s.fails("kelp snapshot restore --skip-node third whole.kelp", `no node "third"`, "kelp-2")
+	s.run(`printf '\nmounts: [{host: audit, node: /audit}]' >>kelp.yaml; kelp delete --yes`)
+	s = s.with("KELP_CLUSTER=copy")
+	s.prints(fmt.Sprintf("kelp snapshot restore --timeout %v --config kelp.yaml whole.kelp 2>&1", patience), "calls it copy-2")
 	s.equals(`kelp shell -- cat /etc/kelp/node.json /etc/kelp/settings.json | jq -rs '.[0].config * .[1].config | .network.denyEgress[], .apiServer.flags."audit-policy-file", .mounts[].node'`,
 		"192.0.2.0/24\n/audit/policy.yaml\n/audit")
-	s.equals(digest, loaded)
+	s.equals(loaded, before)
+	s.equals(notesUIDs, uids)
+	s.awaitNote("kelp-2")
+	s.equals("kelp --name copy-2 shell -- cat /data/file; kubectl get nodes -l rack=b -o name", "second\nnode/kelp-2")
+	s.equals("kelp shell -- sh -c 'ls /data'; kelp image list --node kelp | awk /alone/", "")
+}
+
+// keepNote starts a pod on a node, which leaves the node's name in a claim.
+func (s terminal) keepNote(node string) {
+	s.t.Helper()
+	s.apply(fmt.Sprintf("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: note-%s}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Mi}}}}", node))
+	s.startPodSpec("note-"+node, fmt.Sprintf(`nodeSelector: {kubernetes.io/hostname: %s}
+hostUsers: false
+terminationGracePeriodSeconds: 1
+securityContext: {runAsUser: 999, runAsGroup: 33}
+containers: [{name: c, image: registry.test/toolbox:1, volumeMounts: [{name: claim, mountPath: /claim}]}]
+volumes: [{name: claim, persistentVolumeClaim: {claimName: note-%[1]s}}]`, node))
+	s.run(`kubectl exec note-$1 -- sh -c "umask 077; echo $1 >/claim/note"`, node)
+}
+
+const notesUIDs = "kubectl get pods,pvc,nodes -o jsonpath={.items[*].metadata.uid}"
+
+// awaitNote waits until the pod of keepNote finds its note, with the same owner.
+func (s terminal) awaitNote(node string) {
+	s.t.Helper()
+	s.eventually("kubectl exec note-"+node+" -- sh -c 'cat /claim/note; stat -c %u:%g /claim/note'", node+"\n999:33")
+}
+
+func TestSnapshotsThatSaveThemselves(t *testing.T) {
+	t.Parallel()
+	s := newCluster(t, clusterSpec{config: "nodes: 2\n"})
+	s.saveImage(images.OCIArchive, "localhost/server:1", "server.tar")
+	s.run("kelp image load server.tar; cp kelp.yaml plain.yaml")
+	s.keepNote("kelp-2")
+	configure := func(snapshots string) string {
+		return fmt.Sprintf(`(cat plain.yaml; echo 'snapshots: %s') >kelp.yaml; %s --config kelp.yaml`, snapshots, upCommand)
+	}
+	const status = "kelp status -o json | jq -r .snapshots"
+
+	s.step("on a schedule", func(s terminal) {
+		s.equals(status, "null")
+		s.fails(configure(`{schedule: "61 * * * *"}`), "snapshots.schedule")
+		s.fails(configure(`{schedule: "@daily", folder: /etc}`), "snapshots.folder")
+		s.write("backups/kelp-scheduled-20200101T000000Z-aaaaaa.kelp", "the user's own")
+		s.prints(configure(`{schedule: "@every 5s", keep: 1, folder: backups}`)+" 2>&1", "Applied with no restart", "snapshots.schedule")
+		first := s.eventually(status+".last.file", "/backups/kelp-scheduled-")
+		s.eventually(fmt.Sprintf("test ! -e %q", first))
+
+		s.run("mv backups away; touch backups")
+		s.eventually("kelp status", "Last snapshot:", "Failed snapshot:", "the last scheduled snapshot failed", "snapshots.folder")
+		s.run("rm backups; cat away/*aaaaaa.kelp")
+		s.eventually(status+".failed", "null")
+		s.run(configure("{}"))
+		s.prints("tar -tf $("+status+".last.file)", "nodes/kelp-2/var/lib/kelp/volumes/pvc-")
+	})
+
+	s.step("before an upgrade", func(s terminal) {
+		s.run(`kubectl create configmap last; kelp down --now
+			cd $1/clusters; for record in */cluster.json; do sed -i -E 's/("kubernetes": "v1\.[0-9]+)\.[0-9]+/\1.0/' $record; done
+			cd; touch $1/snapshots; sha256sum $2/lib/etcd/member/snap/db $1/clusters/kelp/cluster.json >sums`, stateDir, dataDir("kelp"))
+		s.fails(upCommand, "snapshot before the upgrade", "--upgrade-snapshot=false")
+		s.prints("sha256sum -c sums; kelp status", "Failed snapshot:")
+		s.prints("rm "+stateDir+"/snapshots; "+upCommand+" 2>&1", "the way back to Kubernetes")
+		s.run("kubectl delete configmap last; kelp delete --yes; cp " + stateDir + "/snapshots/kelp/kelp-before-* back.kelp")
+		s.equals("tar -xOf back.kelp etcd.db | head -c -32 | sha256sum | cut -c 1-64", s.run("head -c 64 sums"))
+		s.run(fmt.Sprintf("kelp snapshot restore --timeout %v --config plain.yaml back.kelp; kubectl get configmap last", patience))
+		s.awaitNote("kelp-2")
+		s.prints("kelp image list --node kelp-2", "localhost/server:1")
+		s.equals("ls "+stateDir+"/snapshots/kelp | wc -l", "1")
+	})
 }
 
 // The fixtures must never be made anew.

@@ -87,8 +87,8 @@ func TestUpgradeWithOldWorkers(t *testing.T) {
 		ann.prints(`printf 'FROM localhost/toolbox:1\nRUN touch /new\n' | kelp build -t localhost/app:built -f - $(mktemp -d) 2>&1`, bobs, later)
 	})
 	ann.part("a snapshot leaves out an old worker's data only when told to", func(ann terminal) {
-		ann.fails("kelp snapshot save all.kelp", bobs, "older kelp", "--other-nodes=false")
-		ann.run("kelp snapshot save --other-nodes=false all.kelp")
+		ann.fails("kelp snapshot save all.kelp", bobs, "older kelp", "--partial")
+		ann.run("kelp snapshot save --partial all.kelp")
 	})
 	cy.part("an old worker restarts, and joins again", func(cy terminal) {
 		cy.loseCertificates()

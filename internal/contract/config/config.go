@@ -53,8 +53,9 @@ type Config struct {
 	CDI     CDI     `json:"cdi,omitzero"`
 	// Devices are devices of the host that containers can ask for, and that have no CDI
 	// spec. There may be up to 256.
-	Devices []Device `json:"devices,omitempty"`
-	Storage Storage  `json:"storage,omitzero"`
+	Devices   []Device  `json:"devices,omitempty"`
+	Storage   Storage   `json:"storage,omitzero"`
+	Snapshots Snapshots `json:"snapshots,omitzero"`
 	// FeatureGates apply to every Kubernetes component. kelp turns on
 	// UserNamespacesHostNetworkSupport by default.
 	FeatureGates map[string]bool `json:"featureGates,omitempty"`
@@ -86,6 +87,7 @@ func (c *Config) Validate() error {
 		c.validateRuntime(),
 		c.CDI.validate(),
 		c.validateDevices(),
+		c.Snapshots.validate(),
 		c.Etcd.validate(),
 		c.validateComponents(),
 	)

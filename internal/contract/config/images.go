@@ -56,9 +56,10 @@ func (im *Images) resolvePaths(dir, home string) {
 	}
 }
 
-// LocalRegistry is the cluster's own image registry, at localhost on the first node's
-// host. Only you can push to it, and pods on every node can run its images under the
-// same names. On a running cluster, kelp up applies these settings without a restart.
+// LocalRegistry is the cluster's own image registry, at localhost on a control-plane
+// node's host. Only you can push to it, and pods on every node can run its images under
+// the same names. Control-plane nodes that have it keep copies of each other's images.
+// On a running cluster, kelp up applies these settings without a restart.
 type LocalRegistry struct {
 	// Enabled turns the registry on, as `kelp up --registry` does.
 	Enabled bool `json:"enabled,omitempty"`

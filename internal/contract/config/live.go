@@ -13,6 +13,7 @@ func (c Config) WithLive(from Config) Config {
 	c.Images = from.Images
 	c.Registry = from.Registry
 	c.Manifests = from.Manifests
+	c.Snapshots = from.Snapshots
 	return c
 }
 

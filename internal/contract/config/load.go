@@ -84,6 +84,7 @@ func Read(r io.Reader, name, dir, home string) (Config, error) {
 		c.Images.resolvePaths(dir, home)
 		c.CDI.resolvePaths(dir, home)
 		c.Storage.SharedFolder = resolvePath(c.Storage.SharedFolder, dir, home)
+		c.Snapshots.Folder = resolvePath(c.Snapshots.Folder, dir, home)
 		err = c.Validate()
 	}
 	if err != nil {

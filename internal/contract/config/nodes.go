@@ -21,10 +21,10 @@ type Nodes struct {
 
 // NodeSettings are what a Node object gets.
 type NodeSettings struct {
-	// Labels are added to the Node. A node that joins from another host gets them once,
+	// Labels are added to the Node. A worker that joins from another host gets them once,
 	// as it joins, and may not have most labels under kubernetes.io or k8s.io.
 	Labels map[string]string `json:"labels,omitempty"`
-	// Taints keep pods off the Node unless they tolerate them. A node that joins from
+	// Taints keep pods off the Node unless they tolerate them. A worker that joins from
 	// another host gets them once, as it joins.
 	Taints []Taint `json:"taints,omitempty"`
 }

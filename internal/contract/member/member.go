@@ -27,8 +27,12 @@ const (
 // such a node, and off one that the control plane has not heard from since its start.
 const StoppedAnnotation, AbsentTaint = "kelp/stopped", "kelp/absent"
 
+// VacantAnnotation marks a Node of a restored cluster that waits for a node to join under
+// its name. It stays until that node's kubelet registers.
+const VacantAnnotation = "kelp/vacant"
+
 // Guarded are the annotations that a node may not change.
-var Guarded = []string{IndexAnnotation, IdentityAnnotation, MeshKeyAnnotation, ControlPlaneAnnotation}
+var Guarded = []string{IndexAnnotation, IdentityAnnotation, MeshKeyAnnotation, ControlPlaneAnnotation, VacantAnnotation}
 
 // Member is one node, as the others need to know it.
 type Member struct {

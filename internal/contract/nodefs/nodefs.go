@@ -34,6 +34,8 @@ const (
 	AgentSocketName = "agent.sock"
 	// RegistrySocketName is where image pulls reach the host's loopback.
 	RegistrySocketName = "registry.sock"
+	// ReplicasSocketName is where the host reads the other copies of the cluster's registry.
+	ReplicasSocketName = "replicas.sock"
 	// BlobSocketName is where the host serves the node's part of the image store.
 	BlobSocketName = "blobs.sock"
 	// ConnectSocketName is where the node takes the links of kelp connect.
@@ -91,6 +93,10 @@ const (
 	Kept = Data + "/root"
 	// IDs records which pod holds which block of user and group IDs.
 	IDs = Data + "/ids"
+	// ShiftedVolumes has a record of each volume whose files have the IDs of a pod's block.
+	ShiftedVolumes = IDs + "/claims"
+	// ImageCatalog has a record of each loaded image.
+	ImageCatalog = Data + "/images"
 	// Logs has one rotated file for each component.
 	Logs = Var + "/log/kelp"
 )

@@ -1,4 +1,4 @@
-// Package setup is what kelp up has a cluster's first node put into the API once the
+// Package setup is what kelp up has a control-plane node put into the API once the
 // cluster is up: its nodes' labels and taints, the registry's address, and the user's manifests.
 package setup
 

@@ -19,17 +19,23 @@ import (
 const (
 	maxEntries = 10_000_000
 	maxPath    = 4096
-	maxKey     = 64 << 10
+	MaxKey     = 64 << 10
 	maxJSON    = 4 << 20
+	maxNodes   = 4096
+	// These bound what a report can put on the user's terminal.
+	maxWarnings = 32
+	maxText     = 1000
 )
 
-// checker judges the entries after the manifest, in their order.
+// checker judges one node's entries, in their order.
 type checker struct {
+	// isPart is set for a node that gives only its images and volumes.
+	isPart bool
 	// seen has each entry's type, by a hash of its name, which bounds the memory.
 	seen map[[16]byte]byte
 }
 
-func newChecker() *checker { return &checker{seen: map[[16]byte]byte{}} }
+func newChecker(isPart bool) *checker { return &checker{isPart: isPart, seen: map[[16]byte]byte{}} }
 
 func hashName(name string) [16]byte {
 	sum := sha256.Sum256([]byte(name))
@@ -60,13 +66,17 @@ func (c *checker) admit(h *tar.Header) (*tar.Header, error) {
 		err = errors.New("comes twice")
 	case c.kind(ReportEntry) != 0:
 		err = errors.New("comes after the end")
+	case c.isPart && (Keys[name] != "" || name == ObjectsEntry || isRegistry(name)):
+		err = errors.New("has no place in a node's part")
+	case name == registryIndex:
+		err = checkFixed(h, maxRegistryIndex)
 	case Keys[name] != "":
-		err = checkFixed(h, maxKey)
+		err = checkFixed(h, MaxKey)
 	case name == ReportEntry:
 		err = checkFixed(h, maxJSON)
 	case name == ObjectsEntry:
 		err = checkFixed(h, math.MaxInt64)
-	case imageEntry.MatchString(name):
+	case imageEntry.MatchString(name) || registryBlob.MatchString(name):
 		if h.Typeflag != tar.TypeReg {
 			err = errors.New("is not a file")
 		}
@@ -133,6 +143,12 @@ func (c *checker) admitVolumeFile(h, clean *tar.Header) error {
 
 // finish fails if an entry that every snapshot has was not seen.
 func (c *checker) finish() error {
+	if c.isPart {
+		if c.kind(ReportEntry) == 0 {
+			return fmt.Errorf("it lacks %s", ReportEntry)
+		}
+		return nil
+	}
 	for _, name := range append(slices.Sorted(maps.Keys(Keys)), ObjectsEntry, ReportEntry) {
 		if c.kind(name) == 0 && name != RotationEntry {
 			return fmt.Errorf("it lacks %s", name)

@@ -3,7 +3,6 @@ package snapshot
 // The tests are outside the package, since they write snapshots with the node's Packer.
 const (
 	ManifestEntry = manifestEntry
-	MaxKey        = maxKey
 	MaxPath       = maxPath
 )
 

@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"archive/tar"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -16,53 +17,106 @@ import (
 	"kelp/internal/contract/owners"
 )
 
-// Extract makes the empty folder data into the data of a restored node, and
-// syncs it. The caller is the root of a namespace with the node's IDs; without
-// keepOwners, it gets all the files. After a failure, data is of no use.
-func Extract(r io.Reader, data string, keepOwners bool) error {
-	root, err := os.OpenRoot(data)
+// A Place is the empty folder that becomes the data of a restored node.
+type Place struct {
+	Data string `json:"data"`
+	// Without KeepOwners, the caller gets all the files.
+	KeepOwners bool `json:"keepOwners"`
+}
+
+// Places say where a snapshot goes. What has no place is left out.
+type Places struct {
+	// Nodes are by name, and the node that saved the snapshot is "".
+	Nodes map[string]Place `json:"nodes"`
+	// Registry is the folder of the cluster's registry, which need not exist.
+	Registry string `json:"registry,omitempty"`
+	// Expected are the other nodes that are to join the restored cluster.
+	Expected []string `json:"expected,omitempty"`
+}
+
+// Extract unpacks a snapshot, and syncs it. The caller is the root of a namespace with
+// the nodes' IDs. After a failure, the folders are of no use.
+func Extract(r io.Reader, to Places) error {
+	nodes := map[string]*extractor{}
+	for name, place := range to.Nodes {
+		root, err := os.OpenRoot(place.Data)
+		if err != nil {
+			return err
+		}
+		defer root.Close()
+		nodes[name] = &extractor{root: root, keepOwners: place.KeepOwners}
+		if err := nodes[name].begin(); err != nil {
+			return err
+		}
+		defer nodes[name].imagesFile.Close()
+	}
+	s, err := read(r, func(node string, h *tar.Header, content io.Reader) error {
+		if isRegistry(h.Name) {
+			return addRegistryFile(to.Registry, h, content)
+		} else if x := nodes[node]; x != nil {
+			return x.add(h, content)
+		}
+		return nil
+	})
 	if err != nil {
 		return err
 	}
-	defer root.Close()
-	for _, dir := range Passages[1:] {
-		if err := root.Mkdir(InData(dir), 0o755); err != nil {
+	if x := nodes[""]; x != nil && len(to.Expected) > 0 {
+		names, _ := json.Marshal(to.Expected) // Strings cannot fail.
+		if err := x.root.WriteFile(InData(PendingNodes), names, 0o600); err != nil {
 			return err
 		}
 	}
-	if err := root.Mkdir(InData(nodefs.PKI), 0o700); err != nil {
+	for name, x := range nodes {
+		contents := s.Of(name)
+		if contents == nil {
+			return fmt.Errorf("it has no node %s", name)
+		} else if err := x.end(contents.ImagesFit()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// extractor makes one node's data.
+type extractor struct {
+	root       *os.Root
+	keepOwners bool
+	imagesFile *os.File
+	images     *tar.Writer
+	// entered are the folders around the last entry. Each gets its mode, time
+	// and default access list once its files are in it.
+	entered []*tar.Header
+}
+
+func (x *extractor) begin() (err error) {
+	for _, dir := range Passages[1:] {
+		if err := x.root.Mkdir(InData(dir), 0o755); err != nil {
+			return err
+		}
+	}
+	if err := x.root.Mkdir(InData(nodefs.PKI), 0o700); err != nil {
 		return err
 	}
-	images, err := root.OpenFile(InData(PendingImages), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	x.imagesFile, err = x.root.OpenFile(InData(PendingImages), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	x.images = tar.NewWriter(x.imagesFile)
+	return err
+}
+
+func (x *extractor) end(keepImages bool) error {
+	err := errors.Join(x.leaveFor(""), x.images.Close(), x.imagesFile.Close())
+	if err == nil && !keepImages {
+		err = x.root.Remove(InData(PendingImages))
+	}
 	if err != nil {
 		return err
 	}
-	x := &extractor{root: root, keepOwners: keepOwners, images: tar.NewWriter(images)}
-	s, err := read(r, x.add)
-	if err == nil {
-		err = errors.Join(x.leaveFor(""), x.images.Close())
-	}
-	if err = errors.Join(err, images.Close()); err == nil && !s.ImagesFit() {
-		err = root.Remove(InData(PendingImages))
-	}
-	if err != nil {
-		return err
-	}
-	dir, err := root.Open(".")
+	dir, err := x.root.Open(".")
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
 	return os.NewSyscallError("syncfs", unix.Syncfs(int(dir.Fd())))
-}
-
-type extractor struct {
-	root       *os.Root
-	keepOwners bool
-	images     *tar.Writer
-	// entered are the folders around the last entry. Each gets its mode, time
-	// and default access list once its files are in it.
-	entered []*tar.Header
 }
 
 func (x *extractor) add(h *tar.Header, content io.Reader) error {

@@ -27,8 +27,13 @@ func CopyEntry(out *tar.Writer, name string, size int64, content io.Reader) erro
 	return err
 }
 
-// ImagesFit reports whether the snapshot has images that this machine can run.
-func (s *Summary) ImagesFit() bool { return s.ImageBytes > 0 && s.Architecture == runtime.GOARCH }
+// FileWriter takes a file of size bytes.
+type FileWriter = func(name string, size int64, content io.Reader) error
+
+// ImagesFit reports whether the node has images that this machine can run.
+func (c *Contents) ImagesFit() bool {
+	return c.ImageBytes > 0 && c.Machine.Architecture == runtime.GOARCH
+}
 
 // addImageFile moves an entry, if it is of an image, to an OCI archive.
 func addImageFile(archive *tar.Writer, h *tar.Header, content io.Reader) error {

@@ -2,27 +2,31 @@ package snapshot
 
 import (
 	"archive/tar"
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"regexp"
-	"strings"
 
 	"github.com/klauspost/compress/zstd"
 
-	"kelp/internal/contract/nodefs"
-	"kelp/internal/contract/owners"
 	"kelp/internal/sys/untrusted"
 )
 
 // Summary is what a whole reading of a snapshot found.
 type Summary struct {
 	Manifest
-	Report
+	// Contents are those of the node that saved it.
+	Contents
+	// Others has the other nodes' parts, by the nodes' names.
+	Others map[string]*Contents
 	// CA is the authority's certificate.
 	CA []byte
+}
+
+// Contents describe what a snapshot has of one node.
+type Contents struct {
+	Report
 	// Bytes is about the room that the files take on a disk, and ImageBytes the
 	// images' part of it.
 	Bytes, ImageBytes int64
@@ -40,23 +44,27 @@ type Owner struct {
 
 // Verify reads a snapshot to its end, and fails unless all of it is sound.
 func Verify(r io.Reader) (*Summary, error) {
-	var size int64
-	s, err := read(r, func(h *tar.Header, content io.Reader) error {
-		size += blockSize
-		return eachRun(h, content, func(run []byte, _ int64) error { size += int64(len(run)); return nil })
+	sizes := map[string]int64{}
+	s, err := read(r, func(node string, h *tar.Header, content io.Reader) error {
+		sizes[node] += blockSize
+		return eachRun(h, content, func(run []byte, _ int64) error { sizes[node] += int64(len(run)); return nil })
 	})
 	if err != nil {
 		return nil, err
 	}
-	s.Bytes = size
+	s.Bytes = sizes[""]
+	for node, part := range s.Others {
+		part.Bytes = sizes[node]
+	}
 	return s, nil
 }
 
 // maxWindow bounds the memory that a file can make the decompressor take.
 const maxWindow = 128 << 20
 
-// visitor takes an entry that has passed the checks.
-type visitor func(h *tar.Header, content io.Reader) error
+// visitor takes an entry that has passed the checks. In another node's part, it gets
+// that node's name, and the entry's name within the part.
+type visitor func(node string, h *tar.Header, content io.Reader) error
 
 func read(r io.Reader, visit visitor) (*Summary, error) {
 	z, err := zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxWindow))
@@ -74,7 +82,9 @@ func read(r io.Reader, visit visitor) (*Summary, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.Manifest = manifest
+	if err := s.complete(manifest); err != nil {
+		return nil, err
+	}
 	// The checksum comes last. Other tars pad their end.
 	const maxPadding = 1 << 20
 	if n, err := io.Copy(io.Discard, io.LimitReader(plain, maxPadding)); err != nil {
@@ -135,72 +145,4 @@ func readManifest(archive *tar.Reader) (m Manifest, err error) {
 	}
 	m.Kelp, m.Kubernetes, m.Architecture = untrusted.Text(m.Kelp), untrusted.Text(m.Kubernetes), untrusted.Text(m.Architecture)
 	return m, nil
-}
-
-// scan checks and visits the entries after the manifest.
-func scan(archive *tar.Reader, visit visitor) (*Summary, error) {
-	s, check := &Summary{}, newChecker()
-	for {
-		h, err := archive.Next()
-		if errors.Is(err, io.EOF) {
-			return s, check.finish()
-		} else if errors.Is(err, tar.ErrHeader) {
-			return nil, fmt.Errorf("it is corrupt (%w)", err)
-		} else if err != nil {
-			return nil, err
-		}
-		if h, err = check.admit(h); err != nil {
-			return nil, err
-		}
-		content, err := s.note(h, archive)
-		if err == nil {
-			err = visit(h, content)
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
-}
-
-// note adds an entry to the summary, and returns its content.
-func (s *Summary) note(h *tar.Header, content io.Reader) (io.Reader, error) {
-	if strings.HasPrefix(h.Name, ImagesPrefix) {
-		s.ImageBytes += h.Size
-	}
-	s.HasFiles = s.HasFiles || h.Typeflag != tar.TypeDir && IsVolume("/"+h.Name) && !MadeByNode("/"+h.Name, h.Size == 0)
-	if h.Name != ReportEntry && Keys[h.Name] != nodefs.CACert {
-		uid, gid := owners.Highest(uint32(h.Uid), uint32(h.Gid), attributesOf(h))
-		if uid > s.UID.ID {
-			s.UID = Owner{uid, "/" + h.Name}
-		}
-		if gid > s.GID.ID {
-			s.GID = Owner{gid, "/" + h.Name}
-		}
-		return content, nil
-	}
-	text, err := io.ReadAll(content)
-	if err != nil {
-		return nil, err
-	}
-	if h.Name != ReportEntry {
-		s.CA = text
-	} else if err := json.Unmarshal(text, &s.Report); err != nil {
-		return nil, fmt.Errorf("its %s is corrupt", ReportEntry)
-	}
-	for _, texts := range [][]string{s.OtherNodes, s.LoadedImages, s.Warnings} {
-		for i := range texts {
-			texts[i] = untrusted.Text(texts[i])
-		}
-	}
-	return bytes.NewReader(text), nil
-}
-
-func attributesOf(h *tar.Header) map[string][]byte {
-	attributes := map[string][]byte{}
-	for key, value := range h.PAXRecords {
-		if name, ok := strings.CutPrefix(key, AttributePrefix); ok {
-			attributes[name] = []byte(value)
-		}
-	}
-	return attributes
 }

@@ -2,15 +2,17 @@
 // archive, compressed with zstd, whose checksum covers all of it.
 //
 //	snapshot.json   the Manifest; always first
+//	registry/...    the images of the cluster's registry, as its folder has them
 //	keys/NAME       the cluster's lasting keys
 //	images/...      the loaded images, as an OCI layout
 //	etcd.db         the objects, as etcdctl snapshot save writes them
 //	var/...         volumes, by their path in the node; a folder before its files
+//	nodes/NAME/...  another node's part: its images/, its var/ and its report.json
 //	report.json     the Report; always last
 //
 // Owners are the IDs that pods see, so they mean the same for every user. The
-// node makes all but the manifest, and a file may come from anyone, so both pass
-// the same checks.
+// nodes make all but the manifest and the registry, and a file may come from anyone,
+// so both pass the same checks.
 package snapshot
 
 import (
@@ -27,8 +29,8 @@ import (
 )
 
 // Format is the version of the file that this kelp writes. It reads every
-// earlier one. Format 2 adds images, sparse files, and hostPaths in /var/log and
-// /var/tmp.
+// earlier one. Format 2 adds images, the registry, other nodes, sparse files, and
+// hostPaths in /var/log and /var/tmp.
 const Format = 2
 
 // The entries with fixed names.
@@ -55,6 +57,9 @@ const RotationEntry = "keys/rotation.json"
 // Pending is where a restored node finds its objects, until etcd has taken them.
 const Pending = nodefs.Data + "/restore.db"
 
+// PendingNodes lists, as JSON, the other Nodes that a restored cluster keeps.
+const PendingNodes = nodefs.Data + "/restore-nodes.json"
+
 // Manifest is what the host knows of the cluster.
 type Manifest struct {
 	Format     int       `json:"format"`
@@ -80,22 +85,42 @@ type Parts struct {
 	Volumes bool `json:"volumes"`
 	// Images is set if it has the loaded images.
 	Images bool `json:"images"`
-	// AllNodes is set if the other nodes were asked, and had no more of those.
+	// AllNodes is set if the other nodes were asked for their parts.
 	AllNodes bool `json:"allNodes"`
 }
 
-// PartsFormat is how the host asks a node for its part of a snapshot.
-var PartsFormat = wire.Format[Parts]{MaxBytes: 64 << 10}
+// Request is how the host asks its node for a snapshot, and that node another for its part.
+type Request struct {
+	Parts
+	// Partial lets the save go on without a node that does not answer.
+	Partial bool `json:"partial,omitempty"`
+	// Saved has the digest of each image that the snapshot has already, by its name.
+	Saved map[string]string `json:"saved,omitempty"`
+}
 
-// Report is what the node found as it saved.
+// RequestFormat carries a Request.
+var RequestFormat = wire.Format[Request]{MaxBytes: 8 << 20}
+
+// Report is what a node found as it saved.
 type Report struct {
 	// Claims counts the volumes of the default StorageClass.
 	Claims     int      `json:"claims"`
 	OtherNodes []string `json:"otherNodes,omitempty"`
-	// LoadedImages names the node's, whether or not they were saved.
+	// Unanswered are those of OtherNodes that were to give a part, and did not.
+	Unanswered []string `json:"unanswered,omitempty"`
+	// Machine is set in another node's part. The Manifest has that of the node that saved.
+	Machine Machine `json:"machine,omitzero"`
+	// LoadedImages names the node's, whether or not they were saved. Another node
+	// names only those that are its own.
 	LoadedImages []string `json:"loadedImages,omitempty"`
 	// Warnings say where the copy may fall short.
 	Warnings []string `json:"warnings,omitempty"`
+}
+
+// Machine is what a node's files depend on, as in the Manifest.
+type Machine struct {
+	Architecture string `json:"architecture"`
+	SingleID     bool   `json:"singleID"`
 }
 
 var (

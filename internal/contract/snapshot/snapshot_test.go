@@ -22,7 +22,7 @@ import (
 	"kelp/internal/contract/addrs"
 	"kelp/internal/contract/idblock"
 	"kelp/internal/contract/snapshot"
-	"kelp/internal/node/snapshotpack"
+	"kelp/internal/contract/snapshotpack"
 	"kelp/test/testns"
 )
 
@@ -71,9 +71,13 @@ func save(t testing.TB, data string, pack func(*snapshotpack.Packer) error) ([]b
 	check(t, err)
 	check(t, pack(p))
 	check(t, p.Close())
-	s, err := snapshot.Write(&file, manifest(t), &fromNode)
+	s, err := snapshot.Write(&file, manifest(t), &fromNode, nil)
 	check(t, err)
 	return file.Bytes(), s
+}
+
+func extract(file []byte, data string, keepOwners bool) error {
+	return snapshot.Extract(bytes.NewReader(file), snapshot.Places{Nodes: map[string]snapshot.Place{"": {data, keepOwners}}})
 }
 
 func allVolumes(p *snapshotpack.Packer) error { return p.Volumes(nil, time.Now().Add(time.Hour)) }
@@ -120,7 +124,7 @@ func TestVolumesComeBackAsTheyWere(t *testing.T) {
 	if s.Claims != 1 || len(s.Warnings) > 0 || s.Bytes > 1<<20 || !bytes.HasSuffix(s.CA, []byte("/ca.crt")) {
 		t.Errorf("summary: %+v", s)
 	}
-	check(t, snapshot.Extract(bytes.NewReader(file), restored, true))
+	check(t, extract(file, restored, true))
 	for _, dir := range []string{"lib/kelp/volumes", "lib/kelp/root", "lib/app", "log/app", "tmp"} {
 		if want, got := describe(t, filepath.Join(data, dir)), describe(t, filepath.Join(restored, dir)); !slices.Equal(got, want) {
 			t.Errorf("%s:\n%s\nwant:\n%s", dir, strings.Join(got, "\n"), strings.Join(want, "\n"))
@@ -150,7 +154,7 @@ func TestFormat1Reads(t *testing.T) {
 		t.Errorf("summary: %+v", s)
 	}
 	restored := t.TempDir()
-	check(t, snapshot.Extract(bytes.NewReader(file), restored, false))
+	check(t, extract(file, restored, false))
 	note, err := os.ReadFile(filepath.Join(restored, "lib/kelp/volumes/pvc-d607e2da-3bc5-4a1b-aa28-798f2221b66b/note"))
 	if string(note) != "remembered\n" {
 		t.Errorf("the volume has %q: %v", note, err)
@@ -167,7 +171,7 @@ func TestFormat2Reads(t *testing.T) {
 		t.Errorf("summary: %+v", s)
 	}
 	restored := t.TempDir()
-	check(t, snapshot.Extract(bytes.NewReader(file), restored, false))
+	check(t, extract(file, restored, false))
 	if info, err := os.Stat(filepath.Join(restored, "lib/kelp/root/data/holes")); err != nil || info.Size() != 50<<30+4 {
 		t.Errorf("the sparse file is %v: %v", info, err)
 	}
@@ -200,7 +204,7 @@ func TestVolumesThatChangedAreNamed(t *testing.T) {
 func TestClaimsAreEmptyWithoutVolumes(t *testing.T) {
 	file, _ := save(t, newData(t), (*snapshotpack.Packer).EmptyClaims)
 	restored := t.TempDir()
-	check(t, snapshot.Extract(bytes.NewReader(file), restored, false))
+	check(t, extract(file, restored, false))
 	if got := describe(t, filepath.Join(restored, claim)); len(got) != 1 || !strings.Contains(got[0], "drwxrwxrwx") {
 		t.Errorf("the claim has %q", got)
 	}
@@ -315,7 +319,7 @@ func FuzzWrite(f *testing.F) {
 	m := manifest(f)
 	f.Fuzz(func(t *testing.T, fromNode []byte) {
 		var file bytes.Buffer
-		if _, err := snapshot.Write(&file, m, bytes.NewReader(fromNode)); err == nil {
+		if _, err := snapshot.Write(&file, m, bytes.NewReader(fromNode), nil); err == nil {
 			_, err = snapshot.Verify(&file)
 			check(t, err)
 		}

@@ -37,7 +37,7 @@ func TestHolesAreNeitherReadNorStored(t *testing.T) {
 	if plain, err := zstd.DecodeTo(nil, file); err != nil || len(plain) > 100<<20 {
 		t.Fatalf("the archive has %d bytes: %v", len(plain), err)
 	}
-	check(t, snapshot.Extract(bytes.NewReader(file), restored, false))
+	check(t, extract(file, restored, false))
 	for _, name := range []string{"disk", "blank"} {
 		if info, err := os.Stat(filepath.Join(restored, claim, name)); err != nil || info.Size() != size {
 			t.Errorf("%s came back as %v: %v", name, info, err)

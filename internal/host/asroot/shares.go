@@ -25,8 +25,10 @@ type Shares struct {
 // SharesOf returns what a config asks for.
 func SharesOf(cfg config.Config) Shares {
 	s := Shares{Mounts: cfg.Mounts, Files: slices.Concat(cfg.CDI.SpecDirs, cfg.Manifests), Logins: cfg.Images.HostCredentials}
-	if folder := cfg.Storage.SharedFolder; folder != "" {
-		s.Files = append(s.Files, folder)
+	for _, folder := range []string{cfg.Storage.SharedFolder, cfg.Snapshots.Folder} {
+		if folder != "" {
+			s.Files = append(s.Files, folder)
+		}
 	}
 	for _, registry := range cfg.Images.Registries {
 		if registry.CA != "" {

@@ -30,14 +30,16 @@ func chooseAddress(c state.Cluster, old *state.Record, o UpOptions, cfg config.C
 	given := cfg.AdvertiseAddress
 	var others []netip.AddrPort
 	var last netip.Addr
-	var siblings []state.Cluster
+	var siblings []string
 	if len(members) > 0 {
-		siblings = siblingsOf(c, p)
+		for _, sibling := range siblingsOf(c, p) {
+			siblings = append(siblings, nodeNameOf(sibling))
+		}
 	}
 	for _, m := range members {
 		if m.Name == c.NodeName(old) {
 			last = m.Endpoint.Addr()
-		} else if m.Endpoint.IsValid() && !slices.Contains(siblings, state.Cluster{Home: c.Home, Name: m.Name}) {
+		} else if m.Endpoint.IsValid() && !slices.Contains(siblings, m.Name) {
 			others = append(others, m.Endpoint)
 		}
 	}

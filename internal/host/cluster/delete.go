@@ -29,6 +29,9 @@ func ToDelete(c state.Cluster, node string) (state.Cluster, error) {
 		siblings = append(siblings, homeWorkers(c)...)
 		i := slices.IndexFunc(siblings, func(s state.Cluster) bool { return s.Name == node })
 		if i < 0 {
+			i = slices.IndexFunc(siblings, func(s state.Cluster) bool { return nodeNameOf(s) == node })
+		}
+		if i < 0 {
 			return c, fmt.Errorf("--node: cluster %q has no further node %q on this host; %s lists them", c.Name, node, Command(c, "status"))
 		}
 		return siblings[i], refuseMounts(siblings[i].Dir())

@@ -15,6 +15,7 @@ import (
 	"kelp/internal/contract/member"
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/pki"
+	"kelp/internal/contract/plan"
 	"kelp/internal/host/join"
 	"kelp/internal/host/state"
 )
@@ -40,7 +41,7 @@ func findMembership(ctx context.Context, c state.Cluster, old *state.Record, o U
 	ms := &membership{c: c, joining: o.Join}
 	var err error
 	ms.members, err = c.Node().Peers().Load()
-	if old.Role().HasJoined() && o.Join == nil && !ms.hasOtherControlPlane(c.Name) && (old.Role().IsWorker() || len(ms.members) == 0) {
+	if old.Role().HasJoined() && o.Join == nil && !ms.hasOtherControlPlane(c.NodeName(old)) && (old.Role().IsWorker() || len(ms.members) == 0) {
 		return nil, fmt.Errorf("%s and its copy are damaged or missing, so the node does not know where its cluster is; run kelp join with a new token, which keeps the node's data", c.Node().Peers())
 	} else if err != nil {
 		p.Note(fmt.Sprintf("the list of the other nodes is lost (%v), so the node asks its cluster for a new one", err))
@@ -127,14 +128,15 @@ func (ms *membership) enrol(ctx context.Context, r *state.Record, cfg config.Con
 		return err
 	}
 	w, err := api.Welcome(ctx)
-	if errors.Is(err, member.ErrNoMember) && r.Role().HasJoined() && !r.Role().IsWorker() {
+	// A node that was restored from a snapshot has no index yet, and no etcd.
+	if errors.Is(err, member.ErrNoMember) && r.Role() == plan.ControlPlane && r.Joined.Index != 0 {
 		return fmt.Errorf("%w, and its copy of etcd is of no use; run %s first", err, Command(ms.c, "delete"))
 	} else if errors.Is(err, member.ErrNoMember) {
 		if err := saveInvitation(ctx, ms.c, ms.joining.Token, p); err != nil {
 			return err
 		}
 		application := member.Application{MeshKey: ms.self.MeshKey, Endpoint: ms.self.Endpoint, API: ms.self.API, KnowsRotation: true}
-		if ms.firstCert, err = ms.invitation.Enrol(ctx, ms.c.Name, pki.MemberKey(ms.key), application); err == nil {
+		if ms.firstCert, err = ms.invitation.Enrol(ctx, ms.self.Name, pki.MemberKey(ms.key), application); err == nil {
 			w, err = api.AwaitWelcome(ctx)
 		} else if ms.lostKey && errors.Is(err, join.ErrRefused) {
 			// The next start must still find that the key is lost.

@@ -1,11 +1,30 @@
 package cluster
 
-import "sync"
+import (
+	"fmt"
+	"io"
+	"sync"
+)
 
 // quiet shows no steps.
 type quiet struct{ Progress }
 
 func (quiet) Step(string) func() { return func() {} }
+
+// silent shows nothing.
+type silent struct{}
+
+func (silent) Step(string) func()                  { return func() {} }
+func (silent) Detail(string, func() string) func() { return func() {} }
+func (silent) Note(string)                         {}
+
+// logged writes only the notes, a line each.
+type logged struct {
+	silent
+	w io.Writer
+}
+
+func (l logged) Note(text string) { _, _ = fmt.Fprintln(l.w, text) }
 
 // unrepeated gives each note once, since the nodes of a host have the same ones.
 type unrepeated struct {

@@ -3,16 +3,18 @@ package cluster
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"strconv"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
 
 	"kelp/internal/contract/config"
+	"kelp/internal/contract/member"
 	"kelp/internal/contract/snapshot"
 	"kelp/internal/host/probe"
 	"kelp/internal/host/sandbox/userns"
@@ -38,11 +40,11 @@ type Restored struct {
 	summary *snapshot.Summary
 }
 
-// RestoreSnapshot makes a stopped cluster from a snapshot. Whatever happens, the
-// cluster is then whole or absent. The caller closes the result, which closes f.
-func RestoreSnapshot(ctx context.Context, c state.Cluster, f *os.File, given Settings, p DetailedProgress) (*Restored, error) {
+// RestoreSnapshot makes a stopped cluster or node from a snapshot. Whatever happens, it
+// is then whole or absent. The caller closes the result, which closes f.
+func RestoreSnapshot(ctx context.Context, c state.Cluster, f *os.File, given Settings, o RestoreOptions, p DetailedProgress) (*Restored, error) {
 	r := &Restored{cluster: c, file: f}
-	if err := r.restore(ctx, given, p); err != nil {
+	if err := r.restore(ctx, given, o, p); err != nil {
 		f.Close()
 		if errors.Is(err, context.Cause(ctx)) {
 			return nil, context.Cause(ctx)
@@ -56,51 +58,62 @@ func (r *Restored) content(ctx context.Context) *metered {
 	return &metered{ctx: ctx, r: io.NewSectionReader(r.file, 0, r.size), size: r.size}
 }
 
-func (r *Restored) restore(ctx context.Context, given Settings, p DetailedProgress) error {
+func (r *Restored) restore(ctx context.Context, given Settings, o RestoreOptions, p DetailedProgress) error {
 	info, err := r.file.Stat()
 	if err != nil || !info.Mode().IsRegular() {
 		return errors.New("it is not a regular file")
 	}
 	r.size = info.Size()
-	var record state.Record
-	var notes []string
+	var decided *restoration
 	content := r.content(ctx)
 	if err := content.during(p, "Checking "+r.file.Name(), func() (err error) {
 		if r.summary, err = snapshot.Verify(content); err == nil {
-			record, notes, err = judge(ctx, r.cluster, r.summary, given)
+			decided, err = judge(ctx, r.cluster, r.summary, given, o)
 		}
 		return err
 	}); err != nil {
 		return err
 	}
 	content = r.content(ctx)
-	if err := content.during(p, "Restoring the cluster", func() error { return buildFolder(ctx, r.cluster, &record, content, p) }); err != nil {
+	if err := content.during(p, "Restoring the "+decided.nodes[0].record.Noun(), func() error { return decided.build(ctx, content, p) }); err != nil {
 		return err
 	}
-	for _, note := range notes {
-		p.Note(note)
+	noteAll(p, decided.notes)
+	if r.Settings = given; o.Join == nil {
+		r.Settings = Settings{File: &decided.nodes[0].record.Config}
 	}
-	r.Settings = Settings{File: &record.Config}
 	return nil
 }
 
 // judge is decideRestore on this host. A cluster of that name is the last
 // obstacle that it reports, so that nobody deletes one for a file that is refused.
-func judge(ctx context.Context, c state.Cluster, s *snapshot.Summary, given Settings) (state.Record, []string, error) {
+func judge(ctx context.Context, c state.Cluster, s *snapshot.Summary, given Settings, o RestoreOptions) (r *restoration, err error) {
 	if err := c.CheckOwn(); err != nil {
-		return state.Record{}, nil, err
+		return nil, err
 	}
 	caps := probe.Probe(ctx, c.Home.Temp())
 	if c.Exists() {
 		caps.FreeBytes = 0 // Its deletion will make room.
 	} else if err := probe.Refusal(caps.Checks()); err != nil {
-		return state.Record{}, nil, fmt.Errorf("%w\nFor the whole report: kelp doctor", err)
+		return nil, fmt.Errorf("%w\nFor the whole report: kelp doctor", err)
 	}
-	record, notes, err := decideRestore(c, s, given, caps)
-	if err == nil && c.Exists() {
-		err = errExists(c)
+	if o.Join != nil {
+		r, err = decideJoin(c, s, o.Join, caps)
+	} else {
+		r, err = decideRestore(c, s, given, o, caps)
 	}
-	return record, notes, err
+	if err == nil {
+		err = checkSiblingNames(c, r.nodes[0].record.Config.Nodes.Count)
+	}
+	if err != nil {
+		return nil, err
+	}
+	for _, node := range r.nodes {
+		if node.folder.Exists() {
+			return nil, errExists(node.folder)
+		}
+	}
+	return r, nil
 }
 
 // Close closes the snapshot's file.
@@ -110,58 +123,79 @@ func errExists(c state.Cluster) error {
 	return fmt.Errorf("the file is sound, but cluster %q exists; run %s first, or restore under another --name", c.Name, Command(c, "delete"))
 }
 
-// decideRestore returns the record of the restored cluster, and what the user
+// decideRestore returns the records of the restored cluster, and what the user
 // should know of it.
-func decideRestore(c state.Cluster, s *snapshot.Summary, settings Settings, caps probe.Capabilities) (state.Record, []string, error) {
-	r := state.Record{
+func decideRestore(c state.Cluster, s *snapshot.Summary, settings Settings, o RestoreOptions, caps probe.Capabilities) (*restoration, error) {
+	record := state.Record{
 		Name: c.Name, Created: time.Now().UTC().Truncate(time.Second),
 		Addresses: s.Addresses, CA: s.CA, Kubernetes: s.Kubernetes,
-		Node: state.NodeRecord{MachineID: s.MachineID, IDs: caps.UsableIDs(), Snapshotter: caps.Snapshotter()},
+		Node: state.NodeRecord{MachineID: s.MachineID, Snapshotter: caps.Snapshotter()},
 	}
-	if err := errors.Join(checkManifest(c.Home, s.Manifest), checkRoom(s, caps)); err != nil {
-		return r, nil, err
+	here, expected, err := chooseNodes(s, o)
+	if err = errors.Join(checkManifest(c.Home, s.Manifest), err); err != nil {
+		return nil, err
 	}
-	cfg, notes, err := restoredSettings(c, s.Config, settings)
-	if err == nil {
-		err = checkFixed(c, r.Addresses, cfg.Network)
+	r, saved := &restoration{expected: expected}, s.Config
+	if len(here) > 0 {
+		saved.Nodes = config.Nodes{} // addWorkers sets them.
 	}
-	if r.Config = cfg; err != nil {
-		return r, nil, err
+	if record.Config, r.notes, err = restoredSettings(c, saved, settings); err != nil {
+		return nil, err
+	}
+	if err := checkFixed(c, record.Addresses, record.Config.Network); err != nil {
+		return nil, err
 	}
 	if s.Node != c.Name {
-		r.Origin = s.Node
-		notes = append(notes, fmt.Sprintf("the node keeps the name %s, which its volumes and pods refer to", s.Node))
+		record.Origin = s.Node
+		r.note("the node keeps the name %s, which its volumes and pods refer to", s.Node)
 	}
-	switch ids := r.Node.IDs; {
-	case ids.Single() && max(s.UID.ID, s.GID.ID) > 0:
+	var notes []string
+	if record.Node.IDs, notes, err = judgeContents(s, &s.Contents, caps); err != nil {
+		return nil, err
+	}
+	r.nodes, r.notes = []restoredNode{{"", c, record}}, append(r.notes, notes...)
+	if s.Format == 1 {
+		r.note("the snapshot is from a kelp that saved no images, so load yours again")
+	}
+	if dropped := slices.DeleteFunc(slices.Clone(s.OtherNodes), func(name string) bool { return slices.Contains(expected, name) }); len(dropped) > 0 {
+		r.note("the cluster comes back without %s and their volumes", strings.Join(dropped, ", "))
+	}
+	if len(o.Elsewhere) > 0 {
+		r.note("the cluster waits for %s; on a host that lacks a node's data, add --name NODE --snapshot FILE to kelp join", strings.Join(o.Elsewhere, ", "))
+	}
+	if err := r.addWorkers(s, here, settings, caps); err != nil {
+		return nil, err
+	}
+	return r, r.checkRoom(s, caps)
+}
+
+// judgeContents returns the IDs with which one node comes back, and what the user should know of it.
+func judgeContents(s *snapshot.Summary, c *snapshot.Contents, caps probe.Capabilities) (ids userns.IDs, notes []string, _ error) {
+	switch ids = caps.UsableIDs(); {
+	case ids.Single() && max(c.UID.ID, c.GID.ID) > 0:
 		notes = append(notes, "this cluster has a single ID, so all the volumes' files are yours, whoever owned them")
 	case ids.Single():
-	case s.Volumes && s.SingleID && (s.HasFiles || s.Claims > 0):
-		r.Node.IDs = ids.Own()
-		notes = append(notes, "the volumes come from a cluster with a single ID and have no owners, so this one has a single ID too")
-	case s.UID.ID >= ids.UIDs.Size():
-		return r, nil, tooFewIDs("UID", s.UID, ids.UIDs, "/etc/subuid")
-	case s.GID.ID >= ids.GIDs.Size():
-		return r, nil, tooFewIDs("GID", s.GID, ids.GIDs, "/etc/subgid")
+	case s.Volumes && c.Machine.SingleID && (c.HasFiles || c.Claims > 0):
+		ids = ids.Own()
+		notes = append(notes, "the volumes come from a node with a single ID and have no owners, so this one has a single ID too")
+	case c.UID.ID >= ids.UIDs.Size():
+		return ids, nil, tooFewIDs("UID", c.UID, ids.UIDs, "/etc/subuid")
+	case c.GID.ID >= ids.GIDs.Size():
+		return ids, nil, tooFewIDs("GID", c.GID, ids.GIDs, "/etc/subgid")
 	}
-	if len(s.OtherNodes) > 0 {
-		notes = append(notes, fmt.Sprintf("the cluster comes back as the node %s alone, without %s and their volumes", s.Node, strings.Join(s.OtherNodes, ", ")))
+	if !s.Volumes && c.Claims > 0 {
+		notes = append(notes, fmt.Sprintf("the snapshot was saved without volumes, so its claims (%d) are empty", c.Claims))
 	}
-	if !s.Volumes && s.Claims > 0 {
-		notes = append(notes, fmt.Sprintf("the snapshot was saved without volumes, so its claims (%d) are empty", s.Claims))
-	}
-	switch names := strings.Join(s.LoadedImages, ", "); {
-	case s.Format == 1:
-		notes = append(notes, "the snapshot is from a kelp that saved no images, so load yours again")
+	switch names := strings.Join(c.LoadedImages, ", "); {
 	case names != "" && !s.Images:
 		notes = append(notes, "the snapshot was saved without images, so load these again: "+names)
-	case names != "" && !s.ImagesFit():
-		notes = append(notes, fmt.Sprintf("the snapshot's images are for %s, so load these for this machine: %s", s.Architecture, names))
+	case names != "" && !c.ImagesFit():
+		notes = append(notes, fmt.Sprintf("the snapshot's images are for %s, so load these for this machine: %s", c.Machine.Architecture, names))
 	}
-	for _, warning := range s.Warnings {
+	for _, warning := range c.Warnings {
 		notes = append(notes, "when the snapshot was saved, "+warning)
 	}
-	return r, notes, nil
+	return ids, notes, nil
 }
 
 func checkManifest(home state.Home, m snapshot.Manifest) error {
@@ -178,9 +212,14 @@ func checkManifest(home state.Home, m snapshot.Manifest) error {
 	return nil
 }
 
-func checkRoom(s *snapshot.Summary, caps probe.Capabilities) error {
-	// An image is also copied into the store, and unpacked.
-	need := s.Bytes + 2*s.ImageBytes
+func (r *restoration) checkRoom(s *snapshot.Summary, caps probe.Capabilities) error {
+	var need int64
+	for _, node := range r.nodes {
+		// An image is also copied into the store, and unpacked.
+		need += s.Of(node.part).Bytes + 2*s.Of(node.part).ImageBytes
+	}
+	// Each further node unpacks the cluster's images too.
+	need += int64(len(r.nodes)-1) * s.ImageBytes
 	// Some network file systems report no size at all.
 	if caps.FreeBytes > 0 && uint64(need) > caps.FreeBytes {
 		return fmt.Errorf("it needs %d MiB, and %s has %d MiB free; make room, or set KELP_HOME to a folder on another disk", need>>20, caps.Folder, caps.FreeBytes>>20)
@@ -193,8 +232,9 @@ func tooFewIDs(kind string, need snapshot.Owner, have userns.Map, grants string)
 		need.File, kind, need.ID, have.Size()-1, need.ID-have.Size()+1, grants)
 }
 
-// buildFolder makes the cluster's folder aside, and renames it into place.
-func buildFolder(ctx context.Context, c state.Cluster, record *state.Record, content io.Reader, p Progress) error {
+// build makes the cluster's folder aside, and renames it into place.
+func (r *restoration) build(ctx context.Context, content io.Reader, p Progress) error {
+	c := r.nodes[0].folder
 	sweep(ctx, c.Home, p)
 	stage, err := scratch.Reserve(ctx, c.Home.Temp(), "restoring-"+c.Name)
 	if err != nil {
@@ -207,18 +247,16 @@ func buildFolder(ctx context.Context, c state.Cluster, record *state.Record, con
 	}()
 
 	staged := state.Cluster{Home: state.Home(stage.Path), Name: c.Name}
-	data := staged.Node().Data()
-	if err := errors.Join(os.MkdirAll(string(staged.Node()), 0o700), os.Mkdir(data, 0o755)); err != nil {
-		return err
-	}
-	if err := staged.Save(record); err != nil {
+	places, ids, err := r.stage(staged)
+	if err != nil {
 		return err
 	}
 	var stderr bytes.Buffer
-	cmd := userns.Command(ExtractEntry, data, strconv.FormatBool(!record.Node.IDs.Single()))
+	argument, _ := json.Marshal(places) // Strings cannot fail.
+	cmd := userns.Command(ExtractEntry, string(argument))
 	// With the lock, a child that outlives this process keeps its folder.
 	cmd.Stdin, cmd.Stderr, cmd.ExtraFiles = content, &stderr, []*os.File{stage.Lock}
-	if err := userns.Start(cmd, record.Node.IDs); err != nil {
+	if err := userns.Start(cmd, ids); err != nil {
 		return fmt.Errorf("create a user namespace: %w", err)
 	}
 	switch err := cmd.Wait(); {
@@ -230,6 +268,32 @@ func buildFolder(ctx context.Context, c state.Cluster, record *state.Record, con
 		return fmt.Errorf("unpack it: %w", err)
 	}
 	return place(staged, c)
+}
+
+// stage makes each node's folder but for its data, and returns IDs that cover all of theirs.
+func (r *restoration) stage(staged state.Cluster) (places snapshot.Places, ids userns.IDs, _ error) {
+	places = snapshot.Places{Nodes: map[string]snapshot.Place{}, Expected: r.expected}
+	for i, node := range r.nodes {
+		folder, own := staged, node.record.Node.IDs
+		if i > 0 {
+			folder = state.Cluster{Home: waitingHome(staged), Name: node.folder.Name}
+		}
+		if i == 0 || !own.Single() {
+			ids = own
+		}
+		places.Nodes[node.part] = snapshot.Place{Data: folder.Node().Data(), KeepOwners: !own.Single()}
+		err := errors.Join(os.MkdirAll(string(folder.Node()), 0o700), os.Mkdir(folder.Node().Data(), 0o755), folder.Save(&node.record))
+		if node.part == "" {
+			places.Registry = folder.Registry().Dir
+		} else if err == nil {
+			// With none, a node that has a record would take its key for lost.
+			err = folder.Node().SaveKey(member.NewKey())
+		}
+		if err != nil {
+			return places, ids, err
+		}
+	}
+	return places, ids, nil
 }
 
 // place renames a staged cluster to c, unless another command has made that.
@@ -250,8 +314,12 @@ func place(staged, c state.Cluster) error {
 	return atomicfile.Rename(staged.Dir(), c.Dir())
 }
 
-// Extract is the child's half of a restore, given the arguments after ExtractEntry.
-func Extract(content io.Reader, data, keepOwners string) error {
+// Extract is the child's half of a restore, given the argument after ExtractEntry.
+func Extract(content io.Reader, argument string) error {
+	var places snapshot.Places
+	if err := json.Unmarshal([]byte(argument), &places); err != nil {
+		return err
+	}
 	syscall.Umask(0o022)
-	return snapshot.Extract(content, data, keepOwners == strconv.FormatBool(true))
+	return snapshot.Extract(content, places)
 }

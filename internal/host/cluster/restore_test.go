@@ -62,10 +62,11 @@ func TestDecideRestore(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := &summary{Manifest: snapshot.Manifest{Node: "kelp", Addresses: addresses, Parts: snapshot.Parts{Volumes: true}}}
 			c.change(s)
-			r, notes, err := decideRestore(state.Cluster{Name: "kelp"}, s, Settings{}, grant(c.subIDs))
-			said, ids := strings.Join(notes, "\n"), r.Node.IDs.UIDs.Size()
-			if err != nil {
-				said, ids = err.Error(), 0
+			s.Machine = snapshot.Machine{Architecture: s.Architecture, SingleID: s.SingleID}
+			r, err := decideRestore(state.Cluster{Name: "kelp"}, s, Settings{}, RestoreOptions{}, grant(c.subIDs))
+			said, ids := fmt.Sprint(err), uint32(0)
+			if err == nil {
+				said, ids = strings.Join(r.notes, "\n"), r.nodes[0].record.Node.IDs.UIDs.Size()
 			}
 			if ids != c.ids || !strings.Contains(said, c.says) {
 				t.Errorf("got %d IDs and %q, want %d and %q", ids, said, c.ids, c.says)

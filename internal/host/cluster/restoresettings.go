@@ -19,6 +19,11 @@ import (
 // restoredSettings lays what the user gave over a snapshot's settings, and has a
 // note on each of those that is not in force.
 func restoredSettings(c state.Cluster, saved config.Config, given Settings) (cfg config.Config, notes []string, err error) {
+	// Images' names have the registry's port, so it stays if it can.
+	port := saved.Registry.Port
+	if port != 0 && freeRegistryPort(c, port) != port {
+		saved.Registry.Port = 0
+	}
 	cfg = portable(saved)
 	if given.File != nil {
 		if cfg, err = given.File.Over(cfg); err != nil {
@@ -33,6 +38,9 @@ func restoredSettings(c state.Cluster, saved config.Config, given Settings) (cfg
 		return cfg, nil, err
 	}
 
+	if cfg.Registry.Enabled && port != 0 && cfg.Registry.Port != port {
+		notes = append(notes, fmt.Sprintf("the registry's images are now at %s, so pods that name localhost:%d do not get them", cfg.Registry.Host(), port))
+	}
 	var dropped, replaced []string
 	wasSet, ofHost := config.Changed(config.Config{}, saved), config.Changed(portable(saved), saved)
 	for _, setting := range config.Changed(saved, cfg) {
@@ -67,7 +75,7 @@ func portable(c config.Config) config.Config {
 		Network: config.Network{
 			Ranges: c.Network.Ranges, DualStack: c.Network.DualStack, IPv6: c.Network.IPv6, DenyEgress: c.Network.DenyEgress,
 		},
-		Registry:       config.LocalRegistry{Enabled: c.Registry.Enabled},
+		Registry:       c.Registry,
 		UserNamespaces: c.UserNamespaces, GVisor: c.GVisor, Sysctls: c.Sysctls, FeatureGates: c.FeatureGates, Etcd: c.Etcd,
 		APIServer:         config.APIServer{Names: c.APIServer.Names, Flags: c.APIServer.Flags},
 		ControllerManager: c.ControllerManager, Scheduler: c.Scheduler, Kubelet: c.Kubelet, KubeProxy: c.KubeProxy,

@@ -43,7 +43,7 @@ func adopt(ctx context.Context, c state.Cluster, status keeper.Status, o UpOptio
 	if err != nil {
 		return n, err
 	}
-	if err := checkFixed(c, record.Addresses, wanted.Network); err != nil {
+	if err := errors.Join(checkFixed(c, record.Addresses, wanted.Network), o.checkRole(record, wanted)); err != nil {
 		return n, err
 	}
 	if err := addContext(ctx, c, o); err != nil {
@@ -52,7 +52,7 @@ func adopt(ctx context.Context, c state.Cluster, status keeper.Status, o UpOptio
 	waiting := config.Changed(status.Config, wanted)
 	if n.canChange {
 		waiting = config.Changed(status.Config.Fixed(), wanted.Fixed())
-		if !record.Role().HasJoined() {
+		if !record.Role().IsWorker() {
 			if err := n.applyManifestsFirst(ctx, o.Settings, p); err != nil {
 				return n, err
 			}

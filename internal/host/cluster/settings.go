@@ -50,7 +50,7 @@ func (s Settings) apply(c state.Cluster, earlier config.Config) (config.Config, 
 	}
 	// Images' names have the port, so it stays.
 	if cfg.Registry.Port = cmp.Or(cfg.Registry.Port, earlier.Registry.Port); cfg.Registry.Enabled && cfg.Registry.Port == 0 {
-		cfg.Registry.Port = freeRegistryPort(c)
+		cfg.Registry.Port = freeRegistryPort(c, firstRegistryPort)
 	}
 	if err := cfg.Validate(); err != nil {
 		return cfg, err

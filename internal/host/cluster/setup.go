@@ -92,16 +92,16 @@ func setUp(ctx context.Context, n runningNode, old *state.Record, s Settings, p 
 	record, err := load(c)
 	if err != nil {
 		return err
-	} else if role := record.Role(); role.HasJoined() {
+	} else if role := record.Role(); role.IsWorker() {
 		if !role.IsSibling() && old != nil && !reflect.DeepEqual(old.Config.SettingsOf(0), cfg.SettingsOf(0)) {
-			p.Note("a node gets its labels and taints as it joins; kubectl label and kubectl taint change them")
+			p.Note("a worker gets its labels and taints as it joins; kubectl label and kubectl taint change them")
 		}
 		return nil
 	}
 	request := setup.Request{Registry: cfg.Registry, Nodes: map[string]config.NodeSettings{c.NodeName(record): cfg.SettingsOf(0)}}
 	siblings, _ := siblingNames(c, cfg.Nodes.Count) // They have started under those names.
 	for i, sibling := range siblings {
-		request.Nodes[sibling.Name] = cfg.SettingsOf(i + 1)
+		request.Nodes[nodeNameOf(sibling)] = cfg.SettingsOf(i + 1)
 	}
 	if !n.hasManifests {
 		request.Objects, err = readManifests(cfg.Manifests)
@@ -125,19 +125,20 @@ func needsSetup(cfg config.Config) bool {
 // firstRegistryPort is the one in kind's guide.
 const firstRegistryPort = 5001
 
-// freeRegistryPort passes over the ports of the user's other clusters, which may be down.
-func freeRegistryPort(c state.Cluster) uint16 {
+// freeRegistryPort returns the first from a port up that is free. It passes over the ports
+// of the user's other clusters, which may be down.
+func freeRegistryPort(c state.Cluster, from uint16) uint16 {
 	var taken []uint16
 	others, _ := c.Home.Clusters()
 	for _, other := range others {
-		if r, _ := other.Load(); r != nil && other != c {
+		if r, _ := other.Load(); r != nil && other != c && r.Parent() != c.Name {
 			taken = append(taken, r.Config.Registry.Port)
 		}
 	}
-	for port := uint16(firstRegistryPort); port < firstRegistryPort+1000; port++ {
+	for port := from; port >= from && port-from < 1000; port++ {
 		if l, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port)); err == nil && l.Close() == nil && !slices.Contains(taken, port) {
 			return port
 		}
 	}
-	return firstRegistryPort // The keeper says what is wrong with it.
+	return from // The keeper says what is wrong with it.
 }

@@ -28,6 +28,12 @@ func siblingNames(c state.Cluster, nodes int) ([]state.Cluster, error) {
 	return siblings, nil
 }
 
+// nodeNameOf is the name of a folder's Node, which differs from its own after a restore.
+func nodeNameOf(c state.Cluster) string {
+	r, _ := c.Load()
+	return c.NodeName(r)
+}
+
 // siblingsOf lists c's further nodes, and tells of each folder that may be one.
 func siblingsOf(c state.Cluster, p Progress) []state.Cluster {
 	siblings, unknown := c.Siblings()
@@ -68,6 +74,9 @@ const siblingsAtOnce = 4
 // those that it starts to s, even if it fails.
 func (s *Started) startSiblings(ctx context.Context, first runningNode, p Progress) error {
 	c, cfg := first.cluster, first.config
+	if err := placeWaiting(ctx, c); err != nil {
+		return err
+	}
 	wanted, err := siblingNames(c, cfg.Nodes.Count)
 	for _, spare := range siblingsOf(c, p) {
 		if !slices.Contains(wanted, spare) {

@@ -67,9 +67,8 @@ func (s *start) mergeSettings(context.Context) (err error) {
 	if !s.old.Role().IsSibling() {
 		s.options.Settings.noteDroppedMounts(earlier, s.config, s.progress)
 	}
-	// A sibling has the first node's settings.
-	if isSibling := s.old.Role().IsSibling() || s.options.Join != nil && s.options.Join.parent != ""; !isSibling && s.options.joins(s.old) && (s.config.Registry.Enabled || len(s.config.Manifests) > 0) {
-		return errors.New("registry, manifests: only a cluster's first host takes these settings")
+	if err := s.options.checkRole(s.old, s.config); err != nil {
+		return err
 	}
 	if s.config.Nodes.Count > 1 && s.options.joins(s.old) {
 		return errors.New("nodes: only a cluster's first host takes this setting; here, run kelp join once for each node, each with its own --name")

@@ -46,6 +46,7 @@ type Status struct {
 	APIServer      string                  `json:"apiServer,omitempty"`
 	Context        string                  `json:"context"`
 	Registry       string                  `json:"registry,omitempty"`
+	Snapshots      SnapshotStatus          `json:"snapshots,omitzero"`
 	Folder         string                  `json:"folder"`
 	PodCIDRs       []string                `json:"podCIDRs,omitempty"`
 	ServiceCIDRs   []string                `json:"serviceCIDRs,omitempty"`
@@ -167,6 +168,9 @@ func inspectNode(ctx context.Context, c state.Cluster) (Status, error) {
 			s.add(health.Problem("it is %s", s.State))
 		}
 	}
+	var failed health.Report
+	s.Snapshots, failed = inspectSnapshots(c, record)
+	s.add(failed)
 	if s.IDBlocks, err = countBlocks(c, record.Node.IDs, record.Config.UserNamespaces); err != nil {
 		s.Notes = append(s.Notes, err.Error())
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 
+	"kelp/internal/contract/config"
 	"kelp/internal/host/keeper"
 	"kelp/internal/host/kubeconfig"
 	"kelp/internal/host/probe"
@@ -24,6 +25,8 @@ type UpOptions struct {
 	KeepContext bool
 	// Foreground ties the cluster to this process, and needs it to be stopped.
 	Foreground bool
+	// NoUpgradeSnapshot lets a newer Kubernetes start with no snapshot first.
+	NoUpgradeSnapshot bool
 	// patient is set for a node that runs, and may need time to find its control plane again.
 	patient bool
 }
@@ -33,13 +36,24 @@ func (o UpOptions) joins(old *state.Record) bool {
 	return o.Join != nil || o.Bootstrap != nil || old.Role().HasJoined()
 }
 
+// checkRole refuses, on a worker, the settings that only a control-plane node acts on. A
+// sibling has them all the same, since it has its cluster's settings.
+func (o UpOptions) checkRole(old *state.Record, cfg config.Config) error {
+	isWorker := old.Role().IsWorker() || o.Bootstrap != nil || o.Join != nil && !o.Join.Token.ControlPlane
+	isSibling := old.Role().IsSibling() || o.Join != nil && o.Join.parent != ""
+	if isWorker && !isSibling && (cfg.Registry.Enabled || len(cfg.Manifests) > 0 || cfg.Snapshots.Schedule != "") {
+		return errors.New("registry, manifests, snapshots.schedule: only a control-plane node takes these settings, and this is a worker")
+	}
+	return nil
+}
+
 // Up returns once a pod can run on each of this host's nodes. If it fails, or
 // ctx ends first, it stops what it started and keeps all data.
 func Up(ctx context.Context, c state.Cluster, o UpOptions, p Progress) (*Started, error) {
 	if probe.IsRealRoot() {
 		return nil, errors.New(probe.RootRefusal.String())
 	}
-	if err := cmp.Or(kubeconfig.Check(o.Kubeconfig), o.Settings.checkManifests()); err != nil {
+	if err := cmp.Or(kubeconfig.Check(o.Kubeconfig), o.Settings.checkManifests(), o.Settings.checkSnapshotFolder(c)); err != nil {
 		return nil, err
 	}
 	old, _ := c.Load() // upNode reports a fault.
@@ -85,6 +99,7 @@ func startNode(ctx context.Context, c state.Cluster, lock *state.Lock, o UpOptio
 		s.checkHost,
 		s.shareFolder,
 		s.unpackPrograms,
+		s.saveWayBack,
 		s.joinCluster,
 		s.saveRecord,
 		s.startKeeper,

@@ -58,6 +58,8 @@ const (
 	opShell = "shell"
 	// opConnect joins the connection, after the reply, to the node's server of package connect.
 	opConnect = "connect"
+	// opCatchUpRegistry is for Client.CatchUpRegistry.
+	opCatchUpRegistry = "catch-up-registry"
 	// opBuilder unpacks the builder.
 	opBuilder = "builder"
 	// opRotate is for Client.Rotate.
@@ -109,6 +111,10 @@ func (k *keeper) answer(conn *net.UnixConn) error {
 		}
 	case opSettings:
 		return k.serveEditor(conn)
+	case opCatchUpRegistry:
+		if err := k.catchUpRegistry(); err != nil {
+			return err
+		}
 	case opBuilder:
 		if err := k.mendPrograms(context.Background(), true); err != nil {
 			return err

@@ -38,6 +38,7 @@ func (k *keeper) checkFolder(unmended error) (r health.Report) {
 	}
 	r.Add(k.checkBlobs())
 	r.Add(k.checkRotation())
+	r.Add(k.checkMirrors())
 	for _, err := range k.staleKubeconfigs() {
 		r.Add(health.Warning("%v", err))
 	}

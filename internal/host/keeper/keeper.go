@@ -174,6 +174,9 @@ func (k *keeper) run(ctx context.Context) error {
 		return explain(box, fmt.Errorf("start the node: %w", err))
 	}
 	go k.keepRenewing(ctx)
+	if !k.launch.Plan.Role.IsWorker() {
+		go k.keepSchedule(ctx)
+	}
 
 	select {
 	case <-box.Done():

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"sync/atomic"
 	"syscall"
 
 	"kelp/internal/contract/plan"
@@ -20,12 +21,14 @@ type registry struct {
 	port   uint16
 	stop   func()
 	owners *inbound.Owners
+	// mirrors is nil while it is off, and where no other host can join.
+	mirrors atomic.Pointer[localregistry.Mirrors]
 }
 
 // changeRegistry is called for one change at a time.
 func (k *keeper) changeRegistry(c plan.Change) error {
 	wanted, r := c.Settings.Config.Registry, &k.registry
-	if !wanted.Enabled || k.launch.Plan.Role.HasJoined() {
+	if !wanted.Enabled || k.launch.Plan.Role.IsWorker() {
 		wanted.Port = 0
 	}
 	if wanted.Port == r.port {
@@ -53,6 +56,9 @@ func (k *keeper) changeRegistry(c plan.Change) error {
 	_ = server.Images.Tidy() // What stays costs only space.
 	ctx, cancel := context.WithCancel(context.Background())
 	r.port, r.stop = wanted.Port, func() { cancel(); server.Close() }
+	if wanted.Port != 0 && k.launch.Plan.Shared() {
+		k.startMirrors(ctx)
+	}
 	for _, l := range listeners {
 		go func() {
 			if err := images.Serve(ctx, l, server); err != nil {

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -42,27 +44,74 @@ type index map[string]ocispec.Descriptor
 
 func isTag(name string) bool { return !strings.Contains(name, "@") }
 
+// stamps has the time of each name's last change, in Unix nanoseconds. A name that has
+// a stamp and no manifest was removed. The registries of a cluster agree by them.
+type stamps map[string]int64
+
+// stampPrefix and a name are an annotation of the index.
+const stampPrefix = "kelp.changed/"
+
+// keepRemovals is how long another registry may be away and still learn of a removal.
+const keepRemovals = 90 * 24 * time.Hour
+
 func (im Images) read() (index, error) {
-	var stored ocispec.Index
+	all, _, err := im.readStamped()
+	return all, err
+}
+
+func (im Images) readStamped() (index, stamps, error) {
 	data, err := os.ReadFile(im.indexFile())
 	if errors.Is(err, fs.ErrNotExist) {
-		return index{}, nil
+		return index{}, stamps{}, nil
 	} else if err != nil {
-		return nil, err
-	} else if err := json.Unmarshal(data, &stored); err != nil {
-		return nil, fmt.Errorf("%s is damaged (%w); remove it, and push your images again", im.indexFile(), err)
+		return nil, nil, err
 	}
-	all := index{}
+	all, changed, err := decode(data)
+	if err != nil {
+		return nil, nil, fmt.Errorf("%s is damaged (%w); remove it, and push your images again", im.indexFile(), err)
+	}
+	return all, changed, nil
+}
+
+func decode(data []byte) (index, stamps, error) {
+	var stored ocispec.Index
+	if err := json.Unmarshal(data, &stored); err != nil {
+		return nil, nil, err
+	}
+	all, changed := index{}, stamps{}
 	for _, manifest := range stored.Manifests {
 		name := manifest.Annotations[ocispec.AnnotationRefName]
 		manifest.Annotations = nil
-		all[name] = manifest
+		all[name], changed[name] = manifest, 1 // Older than any stamp, and newer than none.
 	}
-	return all, nil
+	for key, value := range stored.Annotations {
+		if name, ok := strings.CutPrefix(key, stampPrefix); ok {
+			changed[name], _ = strconv.ParseInt(value, 10, 64)
+		}
+	}
+	return all, changed, nil
 }
 
+func encode(all index, changed stamps) ([]byte, error) {
+	stored := ocispec.Index{Versioned: specs.Versioned{SchemaVersion: 2}, Annotations: map[string]string{}}
+	for _, name := range slices.Sorted(maps.Keys(all)) {
+		manifest := all[name]
+		manifest.Annotations = map[string]string{ocispec.AnnotationRefName: name}
+		stored.Manifests = append(stored.Manifests, manifest)
+	}
+	for name, stamp := range changed {
+		if _, exists := all[name]; exists || time.Since(time.Unix(0, stamp)) < keepRemovals {
+			stored.Annotations[stampPrefix+name] = strconv.FormatInt(stamp, 10)
+		}
+	}
+	return json.Marshal(stored)
+}
+
+// touch stamps a name as changed now, and later than before whatever the hosts' clocks say.
+func (s stamps) touch(name string) { s[name] = max(time.Now().UnixNano(), s[name]+1) }
+
 // change edits the index under a lock, since commands do so too.
-func (im Images) change(ctx context.Context, edit func(index) error) error {
+func (im Images) change(ctx context.Context, edit func(index, stamps) error) error {
 	if err := atomicfile.MkdirAll(im.Dir, 0o700); err != nil {
 		return err
 	}
@@ -71,23 +120,18 @@ func (im Images) change(ctx context.Context, edit func(index) error) error {
 		return err
 	}
 	defer lock.Close()
-	all, err := im.read()
+	all, changed, err := im.readStamped()
 	if err == nil {
-		err = edit(all)
+		err = edit(all, changed)
 	}
 	if err != nil {
 		return err
 	}
-	return im.write(all)
+	return im.write(all, changed)
 }
 
-func (im Images) write(all index) error {
-	stored := ocispec.Index{Versioned: specs.Versioned{SchemaVersion: 2}}
-	for name, manifest := range all {
-		manifest.Annotations = map[string]string{ocispec.AnnotationRefName: name}
-		stored.Manifests = append(stored.Manifests, manifest)
-	}
-	data, err := json.Marshal(stored)
+func (im Images) write(all index, changed stamps) error {
+	data, err := encode(all, changed)
 	if err != nil {
 		return err
 	}
@@ -108,12 +152,13 @@ func (im Images) Tags() (tags []string, _ error) {
 
 // Remove removes a tag, or a manifest with all its tags, and reports whether there was one.
 func (im Images) Remove(ctx context.Context, name string) (found bool, _ error) {
-	err := im.change(ctx, func(all index) error {
+	err := im.change(ctx, func(all index, changed stamps) error {
 		_, found = all[name]
 		repository, removed, byDigest := strings.Cut(name, "@")
 		for other, manifest := range all {
 			if other == name || byDigest && strings.HasPrefix(other, repository+":") && manifest.Digest.String() == removed {
 				delete(all, other)
+				changed.touch(other)
 			}
 		}
 		return nil
@@ -129,7 +174,7 @@ func (im Images) Prune(ctx context.Context) error {
 	if _, err := os.Stat(im.Dir); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	return im.change(ctx, func(all index) error {
+	return im.change(ctx, func(all index, changed stamps) error {
 		tagged, pushed := map[digest.Digest]bool{}, map[digest.Digest]bool{}
 		for name, manifest := range all {
 			_ = im.reach(ctx, manifest, pushed) // What a damaged one named goes later, by its age.
@@ -142,10 +187,11 @@ func (im Images) Prune(ctx context.Context) error {
 		for name, manifest := range all {
 			if !tagged[manifest.Digest] {
 				delete(all, name)
+				changed.touch(name)
 			}
 		}
 		// The index comes first, so that a crash leaves no name without its blobs.
-		if err := im.write(all); err != nil {
+		if err := im.write(all, changed); err != nil {
 			return err
 		}
 		held, err := im.blobs().List()

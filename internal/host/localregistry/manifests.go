@@ -8,11 +8,14 @@ import (
 	"io"
 	"mime"
 	"net/http"
+	"strconv"
 	"strings"
 
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"oras.land/oras-go/v2/content"
+
+	"kelp/internal/contract/registries"
 )
 
 const (
@@ -29,7 +32,10 @@ func (s *Server) manifest(w http.ResponseWriter, r *http.Request, repository, re
 	unknown := refuse(http.StatusNotFound, "MANIFEST_UNKNOWN", "the registry has no %s", name)
 	switch r.Method {
 	case http.MethodGet, http.MethodHead:
-		all, err := s.Images.read()
+		all, changed, err := s.Images.readStamped()
+		if isTag(name) {
+			w.Header().Set(registries.ChangedHeader, strconv.FormatInt(changed[name], 10))
+		}
 		manifest, ok := all[name]
 		if !ok {
 			return cmp.Or(err, unknown)
@@ -74,7 +80,7 @@ func (s *Server) putManifest(w http.ResponseWriter, r *http.Request, repository,
 
 	var retagged bool
 	// The lock keeps a prune from taking a part between the check and the new name.
-	if err := s.Images.change(r.Context(), func(all index) error {
+	if err := s.Images.change(r.Context(), func(all index, changed stamps) error {
 		for _, part := range parts {
 			elsewhere := len(part.URLs) > 0 || header.Subject != nil && part.Digest == header.Subject.Digest
 			if size, held := s.Images.blobs().Has(part.Digest); !elsewhere && (!held || size != part.Size) {
@@ -82,11 +88,13 @@ func (s *Server) putManifest(w http.ResponseWriter, r *http.Request, repository,
 			}
 		}
 		_, expected, _ := strings.Cut(name, "@")
-		if manifest.Digest, err = s.store(bytes.NewReader(data), digest.Digest(expected)); err != nil {
+		if manifest.Digest, err = s.Images.store(bytes.NewReader(data), digest.Digest(expected)); err != nil {
 			return err
 		}
 		retagged = isTag(name) && all[name].Digest != manifest.Digest
 		all[name], all[repository+"@"+manifest.Digest.String()] = manifest, manifest
+		changed.touch(name)
+		changed.touch(repository + "@" + manifest.Digest.String())
 		return nil
 	}); err != nil {
 		return err
@@ -98,8 +106,8 @@ func (s *Server) putManifest(w http.ResponseWriter, r *http.Request, repository,
 }
 
 // store makes a blob of all that r has.
-func (s *Server) store(r io.Reader, expected digest.Digest) (digest.Digest, error) {
-	upload, err := s.Images.blobs().NewUpload()
+func (im Images) store(r io.Reader, expected digest.Digest) (digest.Digest, error) {
+	upload, err := im.blobs().NewUpload()
 	if err != nil {
 		return "", err
 	}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"kelp/internal/contract/registries"
 	"kelp/internal/host/imagestore"
 )
 
@@ -79,6 +80,8 @@ func (s *Server) answer(w http.ResponseWriter, r *http.Request) error {
 		return writeJSON(w, struct{}{})
 	case reads && r.URL.Path == "/v2/_catalog":
 		return s.listRepositories(w, r)
+	case reads && r.URL.Path == "/v2"+registries.IndexPath:
+		return s.serveIndex(w)
 	}
 	m := route().FindStringSubmatch(r.URL.Path)
 	if m == nil || len(m[1]) > maxRepository {
@@ -100,7 +103,7 @@ func (s *Server) answer(w http.ResponseWriter, r *http.Request) error {
 var errUnsupported = &refusal{http.StatusMethodNotAllowed, "UNSUPPORTED", "this registry does not offer that"}
 
 func (s *Server) serveBlob(w http.ResponseWriter, r *http.Request, d digest.Digest, unknown string) error {
-	w.Header().Set("Docker-Content-Digest", d.String())
+	w.Header().Set(registries.DigestHeader, d.String())
 	err := s.Images.blobs().Serve(w, r, d)
 	if errors.Is(err, fs.ErrNotExist) {
 		return refuse(http.StatusNotFound, unknown, "the registry has no %s", d)
@@ -157,7 +160,7 @@ func writeJSON(w http.ResponseWriter, value any) error {
 // created ends a push of a blob or a manifest.
 func created(w http.ResponseWriter, repository, kind string, d digest.Digest) error {
 	w.Header().Set("Location", fmt.Sprintf("/v2/%s/%s/%s", repository, kind, d))
-	w.Header().Set("Docker-Content-Digest", d.String())
+	w.Header().Set(registries.DigestHeader, d.String())
 	w.WriteHeader(http.StatusCreated)
 	return nil
 }

@@ -112,7 +112,7 @@ func (s *Server) beginUpload(w http.ResponseWriter, r *http.Request, repository 
 	if _, held := s.Images.blobs().Has(mounted); held {
 		return created(w, repository, "blobs", mounted)
 	} else if whole != "" {
-		if _, err := s.store(r.Body, whole); err != nil {
+		if _, err := s.Images.store(r.Body, whole); err != nil {
 			return err
 		}
 		return created(w, repository, "blobs", whole)

@@ -10,6 +10,9 @@ import (
 // firstKubernetes is that of the first release, whose records name no version.
 const firstKubernetes = "v1.37.3"
 
+// StoredKubernetes is the version that last started on the data.
+func (r *Record) StoredKubernetes() string { return cmp.Or(r.Kubernetes, firstKubernetes) }
+
 // CheckKubernetes fails unless the Kubernetes own may take over from stored, which
 // is empty for the first release's. None goes back a minor version, and a control
 // plane skips none, since each converts only what the last one wrote.

@@ -2,9 +2,11 @@
 //
 //	payloads/ID/                 unpacked programs, shared by all clusters
 //	image-store/                 the blobs of images, shared by all clusters
+//	snapshots/NAME/              the snapshots that kelp saves by itself, which outlast the cluster
 //	tmp/                         trials, and clusters that are being deleted
 //	clusters/NAME/cluster.json   the Record, with the format's version
 //	clusters/NAME/kubeconfig
+//	clusters/NAME/snapshots.json which snapshots the node has saved, if any
 //	clusters/NAME/registry/      what was pushed to the cluster's registry
 //	clusters/NAME/nodes/NAME/    lock, host, the sockets, member.key, peers.json, logs/, blobs/, stage/ and data/
 //
@@ -53,6 +55,9 @@ func (h Home) ImageStore() imagestore.Store {
 	return imagestore.Store(filepath.Join(string(h), "image-store"))
 }
 
+// Snapshots has a folder for each cluster that has saved a snapshot by itself.
+func (h Home) Snapshots() string { return filepath.Join(string(h), "snapshots") }
+
 // Temp holds the folders of package scratch.
 func (h Home) Temp() string { return filepath.Join(string(h), "tmp") }
 
@@ -98,6 +103,9 @@ func (c Cluster) Context() string { return "kelp-" + c.Name }
 
 // Kubeconfig is a file with just this cluster.
 func (c Cluster) Kubeconfig() string { return filepath.Join(c.Dir(), "kubeconfig") }
+
+// SnapshotHistory is the file of package snapshots.
+func (c Cluster) SnapshotHistory() string { return filepath.Join(c.Dir(), "snapshots.json") }
 
 // Registry is what was pushed to the cluster's registry.
 func (c Cluster) Registry() localregistry.Images {

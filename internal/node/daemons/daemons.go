@@ -89,6 +89,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	supervisor.AddCheck("the cluster's images", follower.Check)
 
 	parts.Go("images", follower.Run)
+	parts.Go("the registry's copies", follower.ServeReplicas)
 	parts.Go("kubelet", func(ctx context.Context) error {
 		awaitClosed(ctx, follower.Listed, listTime)
 		return runKubelet(ctx)

@@ -58,7 +58,7 @@ func followServers(ctx context.Context, n *plan.Node, factory informers.SharedIn
 		}
 		relay.SetServers(serverOrder(n, indexes))
 	}
-	if _, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: update, DeleteFunc: update}); err != nil {
+	if _, err := informer.AddEventHandler(client.OnControlPlanes(update)); err != nil {
 		return err
 	}
 	<-ctx.Done()

@@ -15,10 +15,11 @@ import (
 	"kelp/internal/sys/atomicfile"
 )
 
-const sparePrefix = ".spare-"
+// Prefix starts the name of a spare copy.
+const Prefix = ".spare-"
 
 func spareOf(path string) string {
-	return filepath.Join(filepath.Dir(path), sparePrefix+filepath.Base(path))
+	return filepath.Join(filepath.Dir(path), Prefix+filepath.Base(path))
 }
 
 // Write replaces the record at path, and makes its folder if need be.
@@ -71,9 +72,9 @@ func Remove(path string) error {
 // that only their spare is left of.
 func Glob(dir, pattern string) ([]string, error) {
 	paths, err := filepath.Glob(filepath.Join(dir, pattern))
-	spares, _ := filepath.Glob(filepath.Join(dir, sparePrefix+pattern))
+	spares, _ := filepath.Glob(filepath.Join(dir, Prefix+pattern))
 	for _, spare := range spares {
-		paths = append(paths, filepath.Join(dir, strings.TrimPrefix(filepath.Base(spare), sparePrefix)))
+		paths = append(paths, filepath.Join(dir, strings.TrimPrefix(filepath.Base(spare), Prefix)))
 	}
 	slices.Sort(paths)
 	return slices.Compact(paths), err

@@ -2,7 +2,10 @@
 // the values through the linker.
 package version
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+)
 
 // The versions of kelp and of the upstream parts that it carries.
 var (
@@ -20,4 +23,14 @@ func Minor(kubernetes string) (minor int) {
 		return -1
 	}
 	return minor
+}
+
+// Newer reports whether the Kubernetes version a comes after b.
+func Newer(a, b string) bool {
+	numbers := func(kubernetes string) []int {
+		n := make([]int, 2)
+		_, _ = fmt.Sscanf(kubernetes, "v1.%d.%d", &n[0], &n[1]) // What is missing counts as 0.
+		return n
+	}
+	return slices.Compare(numbers(a), numbers(b)) > 0
 }

@@ -25,7 +25,7 @@ import (
 type Catalog string
 
 // NodeCatalog is the node's.
-const NodeCatalog Catalog = nodefs.Data + "/images"
+const NodeCatalog Catalog = nodefs.ImageCatalog
 
 type catalogEntry struct {
 	Name   string             `json:"name"`

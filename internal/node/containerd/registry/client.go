@@ -68,10 +68,16 @@ func NewClient(s *registries.Settings, cluster addrs.Plan) (*Client, error) {
 // Endpoints lists where to ask for a repository, such as docker.io/library/nginx,
 // in order. A pod's login wins over the user's, and goes to no mirror.
 func (c *Client) Endpoints(repository string, pod registries.Login) []Endpoint {
-	name, path, _ := strings.Cut(registries.Canonical(repository), "/")
+	name, _, _ := strings.Cut(registries.Canonical(repository), "/")
 	if e, ok := clusterRegistry(name); ok {
 		return []Endpoint{e}
 	}
+	return c.OwnEndpoints(repository, pod)
+}
+
+// OwnEndpoints is Endpoints, but looks for the cluster's registry on this node's host.
+func (c *Client) OwnEndpoints(repository string, pod registries.Login) []Endpoint {
+	name, path, _ := strings.Cut(registries.Canonical(repository), "/")
 	route := &router{client: c, registry: name, direct: c.direct[name], ways: map[string]way{}}
 	if route.direct == nil {
 		route.direct = c.direct[""]

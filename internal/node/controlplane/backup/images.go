@@ -26,7 +26,8 @@ func RestoreImages(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) er
 	}
 	defer archive.Close()
 	supervisor.Waiting("the snapshot's images to be loaded")
-	if _, err := image.Load(ctx, n, archive, "", image.Now(false)); err != nil {
+	// A node that joins has only the images that were its own.
+	if _, err := image.Load(ctx, n, archive, "", image.Now(n.Role.HasJoined())); err != nil {
 		return fmt.Errorf("load the snapshot's images: %w; to start without them, remove %s", err, n.Folder.OnHost(snapshot.PendingImages))
 	}
 	if err := os.Remove(snapshot.PendingImages); err != nil {

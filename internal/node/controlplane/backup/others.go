@@ -2,74 +2,67 @@ package backup
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"maps"
+	"io"
 	"slices"
 	"strings"
-	"time"
-
-	"github.com/containerd/containerd/v2/core/images"
 
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/snapshot"
+	"kelp/internal/contract/snapshotpack"
 	"kelp/internal/node/daemons/nodeapi"
+	"kelp/internal/node/settings"
 )
 
-const withoutOthers = "add --other-nodes=false to save without what other nodes hold"
+const withoutAbsent = "add --partial to save without what cannot be reached"
 
-// checkOthers fails if another node has data that the snapshot should have and
-// would lack. loaded are the images that it will have.
-func checkOthers(ctx context.Context, n *plan.Node, parts snapshot.Parts, loaded []images.Image) (warnings []string, _ error) {
-	if n.Member == nil || !parts.AllNodes || !parts.Volumes && !parts.Images {
-		return nil, nil
+// findOthers returns the other nodes that can give their parts. It fails, before anything
+// is read, if the snapshot would lack volumes that the request does not let it go without.
+func findOthers(ctx context.Context, n *plan.Node, request snapshot.Request, report *snapshot.Report) (ready []nodeapi.Peer, listed bool, _ error) {
+	if n.Member == nil || !request.AllNodes {
+		return nil, true, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
-	defer cancel()
-	all, err := nodeapi.OthersHoldings(ctx, n)
-	if err != nil && parts.Volumes {
-		return nil, fmt.Errorf("the other nodes cannot be asked whether they hold data (%w); %s", errors.Unwrap(err), withoutOthers)
-	} else if err != nil {
-		return []string{"the other nodes could not be asked for images that were loaded into them alone"}, nil
+	// A cluster that is losing nodes needs its objects saved most.
+	lenient := request.Partial || !request.Volumes
+	peers, err := nodeapi.SnapshotPeers(ctx, n)
+	if err != nil && !lenient {
+		return nil, false, fmt.Errorf("the other nodes cannot be listed (%w); %s", err, withoutAbsent)
 	}
-	return judgeOthers(all, parts, loaded)
+	if i := slices.IndexFunc(peers, nodeapi.Peer.HasRegistry); i >= 0 && request.Images {
+		if now, err := settings.Load(); err == nil && !now.Config.Registry.Enabled {
+			report.Warnings = append(report.Warnings, fmt.Sprintf("the cluster's registry was left out, since it is on the node %s and not on %s; kelp up --registry gives a node a copy", peers[i].Name, n.Name))
+		}
+	}
+	var faults []string
+	for _, peer := range peers {
+		if peer.Err == nil {
+			ready = append(ready, peer)
+			continue
+		}
+		report.Unanswered = append(report.Unanswered, peer.Name)
+		faults = append(faults, fmt.Sprintf("the node %s cannot give its volumes (%.200v)", peer.Name, peer.Err))
+	}
+	if len(faults) > 0 && !lenient {
+		return nil, true, fmt.Errorf("%s; %s, or run kubectl delete node for a node that is gone for good", few(faults), withoutAbsent)
+	}
+	return ready, err == nil, nil
 }
 
-func judgeOthers(all []nodeapi.Holdings, parts snapshot.Parts, loaded []images.Image) (warnings []string, _ error) {
-	var faults []string
-	for _, held := range all {
-		for _, img := range loaded {
-			if held.Images[img.Name] == img.Target.Digest.String() {
-				delete(held.Images, img.Name)
-			}
-		}
-		switch {
-		case held.Err != nil && parts.Volumes:
-			faults = append(faults, fmt.Sprintf("the node %s cannot be asked whether it holds data (%.200v)", held.Node, held.Err))
-		case held.Err != nil:
-			// A cluster that is losing nodes needs its objects saved most.
-			warnings = append(warnings, fmt.Sprintf("the node %s could not be asked for images that were loaded into it alone", held.Node))
-		case parts.Volumes && len(held.Volumes) > 0:
-			faults = append(faults, fmt.Sprintf("the node %s has volumes (%s)", held.Node, few(held.Volumes)))
-		case parts.Images && len(held.Images) > 0:
-			faults = append(faults, fmt.Sprintf("the node %s has loaded images that this one lacks (%s)", held.Node, few(slices.Sorted(maps.Keys(held.Images)))))
+// saveOthers reads one node at a time, so that each is paused only for its own files.
+func saveOthers(ctx context.Context, peers []nodeapi.Peer, request snapshot.Request, p *snapshotpack.Packer) error {
+	for _, peer := range peers {
+		if err := peer.ReadPart(ctx, request, func(part io.Reader) error { return p.Part(peer.Name, part) }); err != nil {
+			return fmt.Errorf("read the node %s: %w; --other-nodes=false saves this node alone", peer.Name, err)
 		}
 	}
-	if len(faults) > 0 {
-		return nil, fmt.Errorf("a snapshot has only this node's files, and %s; %s", few(faults), withoutOthers)
-	}
-	return warnings, nil
+	return nil
 }
 
 // few keeps a list short enough for a message.
 func few(all []string) string {
 	const shown = 4
-	var texts []string
-	for _, text := range all[:min(len(all), shown)] {
-		texts = append(texts, fmt.Sprintf("%.600s", text))
-	}
 	if len(all) > shown {
-		texts = append(texts, fmt.Sprintf("and %d more", len(all)-shown))
+		all = append(all[:shown:shown], fmt.Sprintf("and %d more", len(all)-shown))
 	}
-	return strings.Join(texts, ", ")
+	return strings.Join(all, ", ")
 }

@@ -19,7 +19,6 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 	volumehelpers "k8s.io/component-helpers/storage/volume"
 
-	"kelp/internal/contract/member"
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/snapshot"
 	"kelp/internal/node/addon/storage"
@@ -81,8 +80,8 @@ func Seed(c *embed.Config) error {
 	return os.Remove(partial)
 }
 
-// Settle removes the other nodes from a restored etcd; the controllers then
-// clear up after them. It goes past the API server, whose webhooks cannot run yet.
+// Settle fits the objects of a restored etcd to their new cluster. It goes past the
+// API server, whose webhooks cannot run yet.
 func Settle(ctx context.Context, n *plan.Node) error {
 	if !pending() {
 		return nil
@@ -92,17 +91,8 @@ func Settle(ctx context.Context, n *plan.Node) error {
 		return err
 	}
 	defer etcd.Close()
-	others, err := otherNodes(ctx, n, etcd)
-	for _, name := range others {
-		if err == nil {
-			_, err = etcd.Delete(ctx, nodeKeys+name)
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("remove the snapshot's other nodes: %w", err)
-	}
-	if err := makeFirst(ctx, n, etcd); err != nil {
-		return fmt.Errorf("make the snapshot's node the first: %w", err)
+	if err := settleNodes(ctx, n, etcd); err != nil {
+		return fmt.Errorf("prepare the snapshot's Nodes: %w", err)
 	}
 	if err := retainShared(ctx, etcd); err != nil {
 		return fmt.Errorf("protect the snapshot's shared volumes: %w", err)
@@ -114,7 +104,7 @@ func Settle(ctx context.Context, n *plan.Node) error {
 		return err
 	}
 	// If a power cut brought it back, the nodes that have joined since would go.
-	return atomicfile.SyncDir(filepath.Dir(snapshot.Pending))
+	return errors.Join(atomicfile.SyncDir(filepath.Dir(snapshot.Pending)), os.RemoveAll(snapshot.PendingNodes))
 }
 
 // retainShared keeps a restored cluster from deleting the folders of shared volumes. They
@@ -140,34 +130,4 @@ func retainShared(ctx context.Context, etcd *clientv3.Client) error {
 		}
 	}
 	return nil
-}
-
-// makeFirst takes from the Node of a control-plane node that had joined its place among
-// the others. The API would not let its slice of the pod range change.
-func makeFirst(ctx context.Context, n *plan.Node, etcd *clientv3.Client) error {
-	key := nodeKeys + n.Name
-	found, err := etcd.Get(ctx, key)
-	if err != nil || len(found.Kvs) == 0 {
-		return err
-	}
-	codec := protobuf.NewSerializer(scheme.Scheme, scheme.Scheme)
-	var node corev1.Node
-	if _, _, err := codec.Decode(found.Kvs[0].Value, nil, &node); err != nil {
-		// The user has had Nodes stored in another way. The kubelet registers a new one.
-		_, err = etcd.Delete(ctx, key)
-		return err
-	}
-	if m, _ := member.FromNode(node.Name, node.Annotations); m.Index == n.Index {
-		return nil
-	}
-	node.APIVersion, node.Kind = "v1", "Node"
-	node.Spec.PodCIDR, node.Spec.PodCIDRs, node.Status.Addresses = "", nil, nil
-	for _, name := range append([]string{member.EndpointAnnotation}, member.Guarded...) {
-		delete(node.Annotations, name)
-	}
-	value, err := runtime.Encode(codec, &node)
-	if err == nil {
-		_, err = etcd.Put(ctx, key, string(value))
-	}
-	return err
 }

@@ -13,7 +13,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/containerd/containerd/v2/core/images"
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -22,16 +21,13 @@ import (
 	"kelp/internal/contract/pki"
 	"kelp/internal/contract/plan"
 	"kelp/internal/contract/snapshot"
-	"kelp/internal/node/containerd/image"
-	"kelp/internal/node/runtime/monitor"
-	"kelp/internal/node/runtime/podusers"
-	"kelp/internal/node/snapshotpack"
-	"kelp/internal/sys/lockfile"
+	"kelp/internal/contract/snapshotpack"
+	"kelp/internal/node/snapshotpart"
 )
 
-// Save writes the node's part of a snapshot. request has the snapshot.Parts.
-func Save(ctx context.Context, n *plan.Node, request io.Reader, w io.Writer) error {
-	parts, err := snapshot.PartsFormat.Read(request)
+// Save writes what the nodes have of a snapshot. input has the snapshot.Request.
+func Save(ctx context.Context, n *plan.Node, input io.Reader, w io.Writer) error {
+	request, err := snapshot.RequestFormat.Read(input)
 	if err != nil {
 		return fmt.Errorf("read the request: %w", err)
 	}
@@ -42,15 +38,8 @@ func Save(ctx context.Context, n *plan.Node, request io.Reader, w io.Writer) err
 	defer etcd.Close()
 	out := bufio.NewWriterSize(w, 64<<10)
 	p := snapshotpack.NewPacker(out, nodefs.Var)
-	// The objects matter more than the names of images that are left out.
-	loaded, err := listLoaded(ctx)
-	if err != nil && parts.Images {
-		return fmt.Errorf("read the loaded images: %w; %s", err, withoutImages)
-	}
-	for _, img := range loaded {
-		p.Report.LoadedImages = append(p.Report.LoadedImages, img.Name)
-	}
-	if p.Report.Warnings, err = checkOthers(ctx, n, parts, loaded); err != nil {
+	others, listed, err := findOthers(ctx, n, request, &p.Report)
+	if err != nil {
 		return err
 	}
 	checkSameKeys, err := saveKeys(n, p)
@@ -58,10 +47,8 @@ func Save(ctx context.Context, n *plan.Node, request io.Reader, w io.Writer) err
 		return err
 	}
 	// These come first, so that the objects and the volumes are close in time.
-	if parts.Images && len(loaded) > 0 {
-		if err := image.Export(ctx, loaded, p.ImageFile); err != nil {
-			return fmt.Errorf("read the loaded images: %w; %s", err, withoutImages)
-		}
+	if request.Saved, err = snapshotpart.Images(ctx, request, p); err != nil {
+		return err
 	}
 	if err := saveObjects(ctx, n, etcd, p); err != nil {
 		return fmt.Errorf("read etcd: %w", err)
@@ -69,23 +56,16 @@ func Save(ctx context.Context, n *plan.Node, request io.Reader, w io.Writer) err
 	if err := checkSameKeys(); err != nil {
 		return err
 	}
-	if parts.Volumes {
-		err = saveVolumes(ctx, p)
-	} else {
-		err = p.EmptyClaims()
+	if !listed {
+		p.Report.Unanswered = p.Report.OtherNodes
 	}
-	if err != nil {
-		return fmt.Errorf("read the volumes: %w", err)
+	if err := snapshotpart.Volumes(ctx, request.Parts, p); err != nil {
+		return err
+	}
+	if err := saveOthers(ctx, others, request, p); err != nil {
+		return err
 	}
 	return errors.Join(p.Close(), out.Flush())
-}
-
-const withoutImages = "add --images=false to save without them"
-
-func listLoaded(ctx context.Context) ([]images.Image, error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTime)
-	defer cancel()
-	return image.Loaded(ctx)
 }
 
 // saveKeys refuses a damaged key, with which the snapshot could not be restored.
@@ -162,24 +142,4 @@ func saveObjects(ctx context.Context, n *plan.Node, etcd *clientv3.Client, p *sn
 		return nil
 	}
 	return err
-}
-
-func saveVolumes(ctx context.Context, p *snapshotpack.Packer) (err error) {
-	// Another save would let the containers go on too soon.
-	lock, err := lockfile.Wait(ctx, nodefs.Run+"/snapshot.lock", lockfile.Exclusive)
-	if err != nil {
-		return err
-	}
-	defer lock.Close()
-	resume, err := monitor.Pause(ctx, nodefs.MonitorSocket, nodefs.Bundles)
-	if err != nil {
-		return fmt.Errorf("pause their containers: %w", err)
-	}
-	defer func() { err = errors.Join(err, resume()) }()
-	since := time.Now()
-	shifted, err := podusers.ShiftedVolumes()
-	if err != nil {
-		return err
-	}
-	return p.Volumes(shifted, since)
 }

@@ -48,14 +48,14 @@ func Run(ctx context.Context, n *plan.Node, input io.Reader) error {
 			return fmt.Errorf("label the node %s: %w", name, err)
 		}
 	}
-	if err := announceRegistry(ctx, api, request.Registry); err != nil {
+	if err := announceRegistry(ctx, api, n.Name, request.Registry); err != nil {
 		return fmt.Errorf("announce the registry: %w", err)
 	}
 	return applyManifests(ctx, request.Objects)
 }
 
-// appliedAnnotation has the settings that a Node last got, so that the next ones can take them back.
-const appliedAnnotation = "kelp/applied-settings"
+// AppliedAnnotation has the settings that a Node last got, so that the next ones can take them back.
+const AppliedAnnotation = "kelp/applied-settings"
 
 func updateNode(ctx context.Context, api kubernetes.Interface, name string, wanted config.NodeSettings, registryPort string) error {
 	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
@@ -74,7 +74,7 @@ func updateNode(ctx context.Context, api kubernetes.Interface, name string, want
 
 func applySettings(node *corev1.Node, wanted config.NodeSettings) {
 	var earlier config.NodeSettings
-	_ = json.Unmarshal([]byte(node.Annotations[appliedAnnotation]), &earlier) // With none, nothing is taken back.
+	_ = json.Unmarshal([]byte(node.Annotations[AppliedAnnotation]), &earlier) // With none, nothing is taken back.
 	for key := range earlier.Labels {
 		delete(node.Labels, key)
 	}
@@ -83,16 +83,22 @@ func applySettings(node *corev1.Node, wanted config.NodeSettings) {
 		return slices.ContainsFunc(slices.Concat(earlier.Taints, wanted.Taints), config.Taint{Key: t.Key, Effect: string(t.Effect)}.Same)
 	}), kubelet.Taints(wanted)...)
 	applied, _ := json.Marshal(wanted) // Strings cannot fail.
-	metav1.SetMetaDataAnnotation(&node.ObjectMeta, appliedAnnotation, string(applied))
+	metav1.SetMetaDataAnnotation(&node.ObjectMeta, AppliedAnnotation, string(applied))
 }
 
 // announceRegistry keeps the ConfigMap by which tools find a local registry; see KEP-1755.
-func announceRegistry(ctx context.Context, api kubernetes.Interface, r config.LocalRegistry) error {
+func announceRegistry(ctx context.Context, api kubernetes.Interface, own string, r config.LocalRegistry) error {
 	const name, key = "local-registry-hosting", "localRegistryHosting.v1"
 	public := api.CoreV1().ConfigMaps(metav1.NamespacePublic)
 	if r.Enabled {
 		text := fmt.Sprintf("host: %q\nhostFromContainerRuntime: %[1]q\n", r.Host())
 		_, err := public.Apply(ctx, applycorev1.ConfigMap(name, metav1.NamespacePublic).WithData(map[string]string{key: text}), metav1.ApplyOptions{FieldManager: registryManager, Force: true})
+		return err
+	}
+	nodes, err := api.CoreV1().Nodes().List(ctx, metav1.ListOptions{LabelSelector: "node-role.kubernetes.io/control-plane"})
+	if err != nil || slices.ContainsFunc(nodes.Items, func(node corev1.Node) bool {
+		return node.Name != own && node.Annotations[nodeapi.RegistryAnnotation] != ""
+	}) {
 		return err
 	}
 	// The user may announce a registry of their own.

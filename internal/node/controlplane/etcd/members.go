@@ -20,12 +20,12 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
 	"kelp/internal/contract/member"
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
+	"kelp/internal/node/component/client"
 )
 
 func peerURL(n *plan.Node, index int) url.URL {
@@ -51,18 +51,18 @@ var errHadData = errors.New("this member has run before")
 
 // askMembers fills in the members of the etcd that c joins, once it is among them.
 func askMembers(c *embed.Config, n *plan.Node) error {
-	client, err := transport.NewTransport(c.PeerTLSInfo, 5*time.Second)
+	peers, err := transport.NewTransport(c.PeerTLSInfo, 5*time.Second)
 	if err != nil {
 		return err
 	}
-	defer client.CloseIdleConnections()
+	defer peers.CloseIdleConnections()
 	var others []string
 	for _, index := range n.Servers {
 		if index != n.Index {
 			others = append(others, new(peerURL(n, index)).String())
 		}
 	}
-	cluster, err := etcdserver.GetClusterFromRemotePeers(zap.NewNop(), others, client)
+	cluster, err := etcdserver.GetClusterFromRemotePeers(zap.NewNop(), others, peers)
 	if err != nil {
 		return fmt.Errorf("no other member answers; %s", member.MeshHint)
 	}
@@ -109,7 +109,7 @@ func (m *Member) FollowNodes(ctx context.Context, api kubernetes.Interface) erro
 		default:
 		}
 	}
-	if _, err := nodes.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: wake, DeleteFunc: wake}); err != nil {
+	if _, err := nodes.Informer().AddEventHandler(client.OnControlPlanes(wake)); err != nil {
 		return err
 	}
 	factory.Start(ctx.Done())

@@ -74,7 +74,12 @@ func answer(ctx context.Context, n *plan.Node, api kubernetes.Interface, r *cert
 	if err != nil {
 		verdict.Type, verdict.Message = certificatesv1.CertificateDenied, err.Error()
 	} else if node != nil {
-		if _, err := api.CoreV1().Nodes().Create(ctx, node, metav1.CreateOptions{}); err != nil {
+		if node.UID == "" {
+			_, err = api.CoreV1().Nodes().Create(ctx, node, metav1.CreateOptions{})
+		} else {
+			_, err = api.CoreV1().Nodes().Update(ctx, node, metav1.UpdateOptions{})
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -125,11 +130,14 @@ func admit(own *plan.Node, joiner member.Member, nodes []corev1.Node) (*corev1.N
 	}
 	// Index 0 is the first node's for good.
 	taken := map[int]bool{0: true, own.Index: true}
+	admitted := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: joiner.Name, Annotations: map[string]string{}}}
 	for _, node := range nodes {
 		m, isMember := member.FromNode(node.Name, node.Annotations)
 		switch {
 		case isMember && m.Name == joiner.Name && m.Identity == joiner.Identity:
 			return nil, nil
+		case m.Name == joiner.Name && !isMember && node.Annotations[member.VacantAnnotation] != "":
+			admitted = node.DeepCopy()
 		case m.Name == joiner.Name:
 			return nil, fmt.Errorf("it has a node called %s; pick another name with --name, or run kubectl delete node %[1]s if that one is gone", m.Name)
 		case isMember && (m.Identity == joiner.Identity || m.MeshKey == joiner.MeshKey):
@@ -152,10 +160,9 @@ func admit(own *plan.Node, joiner member.Member, nodes []corev1.Node) (*corev1.N
 		return nil, fmt.Errorf("the cluster's address ranges hold only %d nodes", own.Addresses.MaxNodes())
 	}
 	pods := PodCIDRs(own.Addresses, joiner.Index)
-	return &corev1.Node{
-		ObjectMeta: metav1.ObjectMeta{Name: joiner.Name, Annotations: joiner.Annotations()},
-		Spec:       corev1.NodeSpec{PodCIDR: pods[0], PodCIDRs: pods},
-	}, nil
+	admitted.Spec.PodCIDR, admitted.Spec.PodCIDRs = pods[0], pods
+	maps.Copy(admitted.Annotations, joiner.Annotations())
+	return admitted, nil
 }
 
 // PodCIDRs are the slices of the pod range that a Node with this index has.

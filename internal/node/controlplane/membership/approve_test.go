@@ -100,3 +100,24 @@ func TestWhatATokenMayAskFor(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyAVacantNodeIsTakenOver(t *testing.T) {
+	own, joiner := firstNode(t), member.Member{Name: "db", Identity: "1", MeshKey: member.Key{1}, Endpoint: somewhere}
+	var restored corev1.Node
+	restored.Name, restored.Labels = "db", map[string]string{"rack": "b"}
+	if _, err := admit(own, joiner, []corev1.Node{restored}); err == nil {
+		t.Error("a Node that the user made was taken over")
+	}
+	restored.Annotations = map[string]string{member.VacantAnnotation: "true"}
+	node, err := admit(own, joiner, []corev1.Node{restored})
+	if err != nil {
+		t.Fatal(err)
+	}
+	if m, _ := member.FromNode(node.Name, node.Annotations); m.Identity != "1" || node.Labels["rack"] != "b" || node.Spec.PodCIDR != "10.244.1.0/24" {
+		t.Errorf("the Node is %+v", node)
+	}
+	joiner.Identity, joiner.MeshKey = "2", member.Key{2}
+	if _, err := admit(own, joiner, []corev1.Node{*node}); err == nil {
+		t.Error("a second joiner took the Node from the first")
+	}
+}

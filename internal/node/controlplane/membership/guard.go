@@ -112,7 +112,8 @@ func (g *guard) register(ctx context.Context, a admission.Attributes, wanted *co
 	} else if err != nil {
 		return err
 	}
-	if node.Labels[corev1.LabelHostname] == "" && !a.IsDryRun() {
+	if (node.Labels[corev1.LabelHostname] == "" || node.Annotations[member.VacantAnnotation] != "") && !a.IsDryRun() {
+		delete(node.Annotations, member.VacantAnnotation)
 		// NodeRestriction has passed the labels.
 		node.Labels = labels.Merge(labels.Merge(wanted.Labels, node.Labels), labels.Set{corev1.LabelHostname: node.Name})
 		for _, t := range wanted.Spec.Taints {

@@ -38,6 +38,8 @@ type target struct {
 	addr netip.Addr
 	// away is set if it has stopped, or the cluster has not heard from it lately.
 	away bool
+	// hasRegistry is set if it has a copy of the cluster's registry.
+	hasRegistry bool
 }
 
 // choose finds the named nodes, or with no names all that n may reach.
@@ -83,7 +85,7 @@ func addMembers(ctx context.Context, n *plan.Node, known map[string]target) erro
 	}
 	for _, node := range nodes.Items {
 		if m, ok := member.FromNode(node.Name, node.Annotations); ok {
-			known[m.Name] = target{m.Name, n.Addresses.IPv4.Node(m.Index), isAway(&node) || isMarkedAbsent(&node)}
+			known[m.Name] = target{m.Name, n.Addresses.IPv4.Node(m.Index), isAway(&node) || isMarkedAbsent(&node), m.ControlPlane() && node.Annotations[RegistryAnnotation] != ""}
 		}
 	}
 	return nil
@@ -114,6 +116,15 @@ var (
 )
 
 func (t target) open(ctx context.Context, transport http.RoundTripper, method, path string, body io.Reader) (io.ReadCloser, error) {
+	response, err := t.call(ctx, transport, method, path, body)
+	if err != nil {
+		return nil, err
+	}
+	return response.Body, nil
+}
+
+// call returns only an answer that is OK.
+func (t target) call(ctx context.Context, transport http.RoundTripper, method, path string, body io.Reader) (*http.Response, error) {
 	address := netip.AddrPortFrom(t.addr, nodefs.NodeAPIPort).String()
 	if t.away {
 		conn, err := (&net.Dialer{Timeout: awayTime}).DialContext(ctx, "tcp", address)
@@ -133,7 +144,7 @@ func (t target) open(ctx context.Context, transport http.RoundTripper, method, p
 	} else if err != nil {
 		return nil, err
 	} else if response.StatusCode == http.StatusOK {
-		return response.Body, nil
+		return response, nil
 	}
 	defer response.Body.Close()
 	if response.StatusCode == http.StatusNotFound || response.StatusCode == http.StatusMethodNotAllowed {

@@ -25,7 +25,6 @@ import (
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
 	"kelp/internal/node/containerd/image"
-	"kelp/internal/node/containerd/registry"
 	"kelp/internal/node/daemons/nodeapi/nodetls"
 	"kelp/internal/sys/health"
 )
@@ -61,20 +60,22 @@ func NewFollower(n *plan.Node, factory informers.SharedInformerFactory) (*Follow
 	}
 	nodes := factory.Core().V1().Nodes()
 	f.nodes, f.synced = nodes.Lister(), nodes.Informer().HasSyncedChecker()
-	_, err := nodes.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{UpdateFunc: func(before, after any) {
-		if f.reason(before.(*corev1.Node)) != f.reason(after.(*corev1.Node)) {
+	wake := func(before, after any) {
+		if f.reason(before) != f.reason(after) {
 			select {
 			case f.wake <- struct{}{}:
 			default:
 			}
 		}
-	}})
+	}
+	_, err := nodes.Informer().AddEventHandler(cache.ResourceEventHandlerFuncs{UpdateFunc: wake, DeleteFunc: func(gone any) { wake(gone, nil) }})
 	return f, err
 }
 
 // reason changes when a Node shows that there may be something to catch up on.
-func (f *Follower) reason(node *corev1.Node) string {
-	if node.Annotations[member.ControlPlaneAnnotation] == "" {
+func (f *Follower) reason(object any) string {
+	node, ok := object.(*corev1.Node)
+	if !ok || node.Annotations[member.ControlPlaneAnnotation] == "" {
 		return ""
 	}
 	return fmt.Sprint(node.Annotations[changedAnnotation], " ", node.Annotations[RegistryAnnotation], " ", isAway(node))
@@ -114,10 +115,11 @@ func (f *Follower) Run(ctx context.Context) error {
 func (f *Follower) Check(context.Context) health.Report {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.failure == nil {
-		return health.Report{}
+	r := f.checkReplicas()
+	if f.failure != nil {
+		r.Add(health.Warning("this node lacks images that were loaded into the cluster, and keeps trying: %v", f.failure))
 	}
-	return health.Warning("this node lacks images that were loaded into the cluster, and keeps trying: %v", f.failure)
+	return r
 }
 
 // An offer is a change, and the node that has its image.
@@ -223,9 +225,6 @@ func (f *Follower) servers() (servers []target, _ error) {
 		if !isAway(node) {
 			servers = append(servers, server)
 		}
-		if m.Index == 0 && !f.node.Role.IsSibling() {
-			err = errors.Join(err, registry.SetClusterRegistry(node.Annotations[RegistryAnnotation], server.addr))
-		}
 	}
-	return servers, err
+	return servers, errors.Join(err, f.followReplicas())
 }

@@ -1,6 +1,6 @@
 // Package nodeapi is a node's second HTTPS server, beside the kubelet's, and its
-// client. The cluster's admin can manage the node's images there, and ask what
-// data the node holds. Other nodes read the cluster's loaded images and its registry
+// client. The cluster's admin can manage the node's images there, and read the
+// node's part of a snapshot. Other nodes read the cluster's loaded images and its registry
 // from a control-plane node. Whoever may read the kubelet's metrics can read those of
 // etcd, containerd and CoreDNS.
 package nodeapi
@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"sync"
 	"time"
 
 	"k8s.io/apiserver/pkg/authentication/user"
@@ -20,6 +21,7 @@ import (
 
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
+	"kelp/internal/contract/registries"
 	"kelp/internal/node/containerd/registry"
 	"kelp/internal/node/daemons/nodeapi/nodetls"
 )
@@ -31,10 +33,14 @@ type Server struct {
 	Auth              kubelet.AuthInterface
 	CertFile, KeyFile string
 	Follower          *Follower
+
+	// hostClient is made once, so that reads of the registry share its connections.
+	hostClient func() (*registry.Client, error)
 }
 
 // Run serves until ctx ends.
 func (s Server) Run(ctx context.Context) error {
+	s.hostClient = sync.OnceValues(func() (*registry.Client, error) { return registry.NewClient(&registries.Settings{}, s.Node.Addresses) })
 	mux := http.NewServeMux()
 	mux.Handle("GET "+imagesPath, s.guard(isAdmin, http.HandlerFunc(serveList)))
 	mux.Handle("POST "+imagesPath, s.guard(isAdmin, http.HandlerFunc(s.serveLoad)))
@@ -47,8 +53,9 @@ func (s Server) Run(ctx context.Context) error {
 		mux.Handle("GET "+changesPath, s.guard(isNode, http.HandlerFunc(serveChanges)))
 		mux.Handle("GET "+partPath, s.guard(isNode, http.HandlerFunc(servePart)))
 		mux.Handle("GET "+registry.ClusterPath+"/", s.guard(isNode, http.HandlerFunc(s.serveRegistry)))
+		mux.Handle("GET "+replicaPath+"/", s.guard(isAdmin, http.HandlerFunc(s.serveRegistry)))
 	}
-	mux.Handle("GET "+holdingsPath, s.guard(isAdmin, http.HandlerFunc(s.serveHoldings)))
+	mux.Handle(snapshotPath, s.guard(isAdmin, http.HandlerFunc(s.serveSnapshot)))
 	for component, handler := range metrics(s.Node) {
 		mux.Handle("GET /metrics/"+component, s.guard(s.kubeletAllows, handler))
 	}

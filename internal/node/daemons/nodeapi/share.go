@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/opencontainers/go-digest"
@@ -16,12 +15,9 @@ import (
 	"kelp/internal/contract/imagereport"
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
-	"kelp/internal/contract/registries"
 	"kelp/internal/node/builder/buildcache"
 	"kelp/internal/node/component/client"
 	"kelp/internal/node/containerd/image"
-	"kelp/internal/node/containerd/registry"
-	"kelp/internal/node/settings"
 )
 
 // A control-plane node gives the others the images that were meant for all.
@@ -35,7 +31,7 @@ const (
 const (
 	// changedAnnotation has the time of the last load or removal there.
 	changedAnnotation = "kelp/images-changed"
-	// RegistryAnnotation has the port of the cluster's registry, on the first node.
+	// RegistryAnnotation has the port of the cluster's registry, if the node has it.
 	RegistryAnnotation = "kelp/registry-port"
 )
 
@@ -53,34 +49,6 @@ func servePart(w http.ResponseWriter, r *http.Request) {
 
 func (s Server) serveCatchUp(w http.ResponseWriter, r *http.Request) {
 	respond(w, struct{}{}, s.Follower.catchUp(r.Context(), func() {}))
-}
-
-// serveRegistry passes a read on to the cluster's registry, on this node's host.
-func (s Server) serveRegistry(w http.ResponseWriter, r *http.Request) {
-	now, err := settings.Load()
-	if err != nil || !now.Config.Registry.Enabled {
-		http.Error(w, "the cluster's registry is not enabled", http.StatusServiceUnavailable)
-		return
-	}
-	c, err := registry.NewClient(&registries.Settings{}, s.Node.Addresses)
-	if err != nil {
-		respond(w, nil, err)
-		return
-	}
-	e := c.Endpoints(now.Config.Registry.Host(), registries.Login{})[0]
-	e.URL.Scheme, e.URL.Path = "http", e.URL.Path+strings.TrimPrefix(r.URL.Path, registry.ClusterPath)
-	read := (&http.Request{Method: r.Method, URL: e.URL, Header: r.Header}).WithContext(r.Context())
-	answer, err := e.HTTP.Transport.RoundTrip(read)
-	if err != nil {
-		http.Error(w, err.Error(), http.StatusBadGateway)
-		return
-	}
-	defer answer.Body.Close()
-	for _, name := range []string{"Content-Type", "Content-Length", "Content-Range", "Docker-Content-Digest"} {
-		w.Header()[name] = answer.Header[name]
-	}
-	w.WriteHeader(answer.StatusCode)
-	_, _ = io.Copy(w, answer.Body) // The reader finds a failure by the length.
 }
 
 // announce has the nodes that missed a change catch up. If it fails, they do at their next start.

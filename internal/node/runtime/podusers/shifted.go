@@ -12,7 +12,7 @@ import (
 )
 
 // claimRecords is the lasting folder of the node's claims.
-const claimRecords = nodefs.IDs + "/claims"
+const claimRecords = nodefs.ShiftedVolumes
 
 // ShiftedVolumes returns the volumes whose files have the IDs of a pod's block,
 // by their paths.

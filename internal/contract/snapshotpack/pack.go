@@ -1,4 +1,5 @@
-// Package snapshotpack reads a node's keys and volumes into its part of a snapshot.
+// Package snapshotpack reads a node's keys and volumes into its part of a snapshot. A
+// running node does that itself, and the host does it for one that is stopped.
 package snapshotpack
 
 import (
@@ -21,10 +22,12 @@ import (
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/owners"
 	"kelp/internal/contract/snapshot"
+	"kelp/internal/sys/untrusted"
 )
 
 // Packer writes a node's part of a snapshot. Call Keys, ImageFile for any
-// images, Objects, either Volumes or EmptyClaims, and Close.
+// images, Objects, either Volumes or EmptyClaims, Part for each other node, and Close.
+// Another node leaves out Keys and Objects.
 type Packer struct {
 	Report snapshot.Report
 
@@ -42,8 +45,13 @@ func NewPacker(w io.Writer, data string) *Packer {
 
 // Keys writes the cluster's lasting keys.
 func (p *Packer) Keys() error {
+	data, err := os.OpenRoot(p.data)
+	if err != nil {
+		return err
+	}
+	defer data.Close()
 	for _, name := range slices.Sorted(maps.Keys(snapshot.Keys)) {
-		text, err := os.ReadFile(filepath.Join(p.data, snapshot.InData(snapshot.Keys[name])))
+		text, err := untrusted.ReadFile(data, snapshot.InData(snapshot.Keys[name]), snapshot.MaxKey)
 		if name == snapshot.RotationEntry && errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err == nil {
@@ -164,6 +172,17 @@ func (p *Packer) packRegular(h *tar.Header, f owners.File) error {
 	defer content.Close()
 	h.Typeflag, h.Size = tar.TypeReg, f.Stat.Size
 	return packContent(p.out, h, content)
+}
+
+// Part copies what another Packer has written of the named node. With no name, it
+// is this node's own images and volumes, and its report becomes this one's.
+func (p *Packer) Part(node string, part io.Reader) error {
+	report, err := snapshot.CopyPart(p.out, node, part)
+	if node == "" {
+		p.Report.Claims, p.Report.LoadedImages = report.Claims, report.LoadedImages
+		p.Report.Warnings = append(p.Report.Warnings, report.Warnings...)
+	}
+	return err
 }
 
 // Close writes the report, by which a reader knows that nothing is missing.
