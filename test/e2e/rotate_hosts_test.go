@@ -112,7 +112,7 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 		for _, s := range []terminal{ann, bob, dee} {
 			s.in(ann.t).prints("kelp status 2>&1 || true", "rotation of the keys is unfinished", "kelp rotate")
 		}
-		bob.in(ann.t).eventually("kelp snapshot save --other-nodes=false during.kelp")
+		bob.in(ann.t).eventually("kelp snapshot save during.kelp")
 		visitor = ann.giveLogin(eve, "visitor", "--role view --all-namespaces")
 		visitor.eventually("kubectl get services", "kubernetes")
 		gus := ann.invite("gus", clusterSpec{}, "--control-plane")
@@ -172,7 +172,14 @@ func TestRotateOnSeveralHosts(t *testing.T) {
 	bob.step("during.kelp", func(bob terminal) {
 		zed := bob.restoreElsewhere("during.kelp")
 		zed.prints("kelp status", "rotation of the keys is unfinished")
+		// The other nodes have come back as workers, under the new authority.
+		for _, node := range nodes {
+			zed.eventually(whoAmI("server-"+node, "/tmp/lasting"))
+		}
 		zed.prints("kelp rotate --yes 2>&1", "Finishing an interrupted rotation")
+		for _, node := range nodes {
+			zed.eventually(whoAmI("server-"+node, "/tmp/lasting") + "; " + whoAmI("server-"+node, "/tmp/token"))
+		}
 		zed.equals("kubectl get secret door -o jsonpath={.data.word} | base64 -d; kubectl get secrets -A >/dev/null", "sesame")
 	})
 }

@@ -214,10 +214,11 @@ func WorkerAuthorities(known []byte, p rotation.Progress) (text []byte, _ error)
 	certs := certificates(known)
 	for _, key := range accepted(p.Stage, p.From, p.To) {
 		i := slices.IndexFunc(certs, func(c *x509.Certificate) bool { return Fingerprint(c.PublicKey) == key })
-		if i < 0 {
+		if i >= 0 {
+			text = append(text, certificatesPEM(certs[i])...)
+		} else if key == p.To || p.Stage == rotation.Trust { // One that has joined later never had the old.
 			return nil, fmt.Errorf("the node lacks the authority %.8s", key)
 		}
-		text = append(text, certificatesPEM(certs[i])...)
 	}
 	return text, nil
 }

@@ -84,7 +84,7 @@ func (r *Rotation) Run(ctx context.Context, p Progress) error {
 		}
 		stage := rotation.Done
 		for _, n := range r.nodes {
-			stage = min(stage, n.status.Finished(r.to)+1)
+			stage = min(stage, r.finished(n)+1)
 		}
 		nodes := slices.Clone(r.nodes)
 		if stage == rotation.Done {
@@ -99,6 +99,16 @@ func (r *Rotation) Run(ctx context.Context, p Progress) error {
 			return nil
 		}
 	}
+}
+
+// finished is the last stage that n has finished. A worker that has joined under the new
+// authority looks as if it had finished all, but its pods may have tokens of the old keys.
+func (r *Rotation) finished(n rotatingNode) rotation.Stage {
+	stage := n.status.Finished(r.to)
+	if stage == rotation.Done && !n.hasControlPlane() && r.nodes[0].status.Finished(r.to) < rotation.Drop {
+		return rotation.Sign
+	}
+	return stage
 }
 
 func (r *Rotation) unfinished(cause error) error {
@@ -122,7 +132,7 @@ func (r *Rotation) makeKeys() error {
 }
 
 func (r *Rotation) advance(ctx context.Context, n rotatingNode, stage rotation.Stage, p Progress) error {
-	if n.status.Finished(r.to) >= stage {
+	if r.finished(n) >= stage {
 		return nil
 	}
 	order := keeper.Order{Stage: stage, From: r.from, To: r.to}

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"syscall"
 	"time"
@@ -65,20 +64,7 @@ func unseal(sealed []byte, own, peer member.Key, message any) error {
 	return json.Unmarshal(text, message)
 }
 
-// inNodeNetwork runs f on a thread whose new sockets are in the network of the process pid.
-func inNodeNetwork(pid int, f func() error) error {
-	ns, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
-	if err != nil {
-		return err
-	}
-	defer ns.Close()
-	thread, err := netns.Join(ns)
-	if err != nil {
-		return err
-	}
-	defer thread.Close()
-	return thread.Do(f)
-}
+func networkOf(pid int) string { return fmt.Sprintf("/proc/%d/ns/net", pid) }
 
 // takeOrders listens in the node's network until ctx ends, if there can be other nodes.
 func (k *keeper) takeOrders(ctx context.Context, pid int) error {
@@ -86,7 +72,7 @@ func (k *keeper) takeOrders(ctx context.Context, pid int) error {
 		return nil
 	}
 	var listener *net.TCPListener
-	if err := inNodeNetwork(pid, func() (err error) {
+	if err := netns.Do(networkOf(pid), func() (err error) {
 		listener, err = net.ListenTCP("tcp4", &net.TCPAddr{Port: nodefs.KeeperPort})
 		return err
 	}); err != nil {
@@ -151,7 +137,7 @@ func (k *keeper) passOrder(to *member.Member, o Order) (KeyStatus, error) {
 	// A stage may take long, so only these probes show that the other node has died.
 	dialer := net.Dialer{Timeout: orderDialTime, KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 5 * time.Second, Interval: 5 * time.Second, Count: 6}}
 	var conn net.Conn
-	err = inNodeNetwork(node.PID(), func() (err error) {
+	err = netns.Do(networkOf(node.PID()), func() (err error) {
 		conn, err = dialer.DialContext(k.stop.running, "tcp4", netip.AddrPortFrom(k.launch.Plan.Addresses.IPv4.Node(to.Index), nodefs.KeeperPort).String())
 		return err
 	})

@@ -75,7 +75,11 @@ func (k *keeper) obey(o Order) (KeyStatus, error) {
 	}
 	defer data.Close()
 	s := k.keyStatus()
-	switch finished := s.Finished(o.To); {
+	finished := s.Finished(o.To)
+	if finished == rotation.Done && o.Stage == rotation.Refresh && k.launch.Plan.Role.IsWorker() {
+		finished = rotation.Sign // It has joined since, under the new authority.
+	}
+	switch {
 	case o.Stage == 0:
 		stored, err := pki.ReadRotation(data)
 		if stored != nil {
@@ -84,9 +88,9 @@ func (k *keeper) obey(o Order) (KeyStatus, error) {
 		return s, err
 	case o.Stage <= finished:
 		return s, nil
-	case s.Rotation != nil && s.Rotation.To != o.To:
+	case s.Rotation != nil && s.Rotation.To != o.To && !k.hasMissedTheEnd(s, o):
 		return s, errors.New("another kelp rotate has given it other keys")
-	case s.Rotation == nil && s.Authority != o.From:
+	case o.Stage == rotation.Trust && s.Authority != o.From:
 		return s, errors.New("it has another authority than the rest of the cluster")
 	case o.Stage != finished+1 || o.Stage > rotation.Done:
 		return s, fmt.Errorf("it has finished stage %d, and cannot go to stage %d", finished, o.Stage)
@@ -99,6 +103,11 @@ func (k *keeper) obey(o Order) (KeyStatus, error) {
 	s = k.keyStatus()
 	s.Notes = notes
 	return s, err
+}
+
+// hasMissedTheEnd reports whether the node is a worker that is still in the rotation before o's.
+func (k *keeper) hasMissedTheEnd(s KeyStatus, o Order) bool {
+	return k.launch.Plan.Role.IsWorker() && s.Rotation.To == o.From
 }
 
 // checkOwnKeys refuses flags that point at the user's own keys or store. These may hold

@@ -39,6 +39,21 @@ func Enter(ns *os.File) error {
 	return nil
 }
 
+// Do runs f in the namespace at path. Sockets that f makes stay there.
+func Do(path string, f func() error) error {
+	ns, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer ns.Close()
+	thread, err := Join(ns)
+	if err != nil {
+		return err
+	}
+	defer thread.Close()
+	return thread.Do(f)
+}
+
 // Thread is a thread that stays in one namespace.
 type Thread struct {
 	ns   *os.File

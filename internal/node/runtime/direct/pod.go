@@ -109,19 +109,7 @@ func (p *Pod) Close(context.Context) error {
 	return errors.Join(errs...)
 }
 
-func (p *Pod) inNetwork(f func() error) error {
-	ns, err := os.Open(p.network)
-	if err != nil {
-		return err
-	}
-	defer ns.Close()
-	thread, err := netns.Join(ns)
-	if err != nil {
-		return err
-	}
-	defer thread.Close()
-	return thread.Do(f)
-}
+func (p *Pod) inNetwork(f func() error) error { return netns.Do(p.network, f) }
 
 func (p *Pod) family(a netip.Addr) addrs.Family {
 	if a.Is4() {
