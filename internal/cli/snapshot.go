@@ -63,6 +63,7 @@ To save snapshots on a schedule, set snapshots.schedule in the config.`,
 	cmd.Flags().BoolVar(&request.Volumes, "volumes", true, "save the files of claims and hostPath volumes")
 	cmd.Flags().BoolVar(&request.Images, "images", true, "save the images that were loaded, and those in the registry")
 	cmd.Flags().BoolVar(&request.AllNodes, "other-nodes", true, "save the volumes and images of the other nodes too")
+	cmd.Flags().StringSliceVar(&request.Skip, "skip-node", nil, "save without the node with this `name`; may be repeated")
 	cmd.Flags().BoolVar(&request.Partial, "partial", false, "save without the nodes that do not answer, and do not fail")
 	return cmd
 }
@@ -101,7 +102,9 @@ func printSnapshots(field func(name, value string), s cluster.SnapshotStatus) {
 	if f := s.Failed; f != nil {
 		field("Failed snapshot", at(f.Time)+"; see the note below")
 	}
-	if s.Schedule != "" {
+	if s.Schedule != "" && s.Next.Before(time.Now()) {
+		field("Next snapshot", fmt.Sprintf("due since %s, on the schedule %s", at(s.Next), s.Schedule))
+	} else if s.Schedule != "" {
 		field("Next snapshot", fmt.Sprintf("%s, on the schedule %s", at(s.Next), s.Schedule))
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"kelp/test/images"
 	"kelp/test/testhost"
 )
@@ -201,23 +203,34 @@ func TestSnapshotsThatSaveThemselves(t *testing.T) {
 		s.equals(status, "null")
 		s.fails(configure(`{schedule: "61 * * * *"}`), "snapshots.schedule")
 		s.fails(configure(`{schedule: "@daily", folder: /etc}`), "snapshots.folder")
-		s.write("backups/kelp-scheduled-20200101T000000Z-aaaaaa.kelp", "the user's own")
+		s.run("mkdir disk; ln -s disk backups")
+		s.write("disk/kelp-scheduled-20200101T000000Z-aaaaaa.kelp", "the user's own")
 		s.prints(configure(`{schedule: "@every 5s", keep: 1, folder: backups}`)+" 2>&1", "Applied with no restart", "snapshots.schedule")
 		first := s.eventually(status+".last.file", "/backups/kelp-scheduled-")
 		s.eventually(fmt.Sprintf("test ! -e %q", first))
 
-		s.run("mv backups away; touch backups")
+		// An archive cannot hold this attribute, so the worker fails in the middle of its part.
+		odd := dataDir("kelp-2") + "/lib/kelp/root/data/odd"
+		s.run("touch " + odd)
+		check(s.t, unix.Setxattr(s.Path(odd), "user.a=b", nil, 0))
+		s.eventually("kelp status", "is saved, but without kelp-2", "cannot hold its attribute")
+		s.fails("kelp snapshot save own.kelp", "cannot hold its attribute", "--skip-node kelp-2")
+		s.prints("kelp snapshot save --skip-node kelp-2 own.kelp 2>&1; rm "+odd, "no volumes of kelp-2")
+
+		s.run("ln -sfn kelp.yaml backups")
 		s.eventually("kelp status", "Last snapshot:", "Failed snapshot:", "the last scheduled snapshot failed", "snapshots.folder")
-		s.run("rm backups; cat away/*aaaaaa.kelp")
+		s.run("ln -sfn disk backups; cat backups/*aaaaaa.kelp")
 		s.eventually(status+".failed", "null")
 		s.run(configure("{}"))
-		s.prints("tar -tf $("+status+".last.file)", "nodes/kelp-2/var/lib/kelp/volumes/pvc-")
+		s.eventually("tar -tf $("+status+".last.file)", "nodes/kelp-2/var/lib/kelp/volumes/pvc-")
 	})
 
 	s.step("before an upgrade", func(s terminal) {
 		s.run(`kubectl create configmap last; kelp down --now
-			cd $1/clusters; for record in */cluster.json; do sed -i -E 's/("kubernetes": "v1\.[0-9]+)\.[0-9]+/\1.0/' $record; done
-			cd; touch $1/snapshots; sha256sum $2/lib/etcd/member/snap/db $1/clusters/kelp/cluster.json >sums`, stateDir, dataDir("kelp"))
+			for record in $1/clusters/*/cluster.json; do
+				older=$(jq '.kubernetes |= "v1.\(split(".")[1] | tonumber - 1).0"' $record); echo "$older" >$record
+			done
+			touch $1/snapshots; sha256sum $2/lib/etcd/member/snap/db $1/clusters/kelp/cluster.json >sums`, stateDir, dataDir("kelp"))
 		s.fails(upCommand, "snapshot before the upgrade", "--upgrade-snapshot=false")
 		s.prints("sha256sum -c sums; kelp status", "Failed snapshot:")
 		s.prints("rm "+stateDir+"/snapshots; "+upCommand+" 2>&1", "the way back to Kubernetes")

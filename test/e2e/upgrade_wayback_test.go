@@ -9,7 +9,7 @@ import (
 
 func TestUpgradeLeavesAWayBack(t *testing.T) {
 	needRelease(t)
-	s := newCluster(t, onRelease(clusterSpec{flags: "--nodes 2"}))
+	s := newCluster(t, onRelease(clusterSpec{config: "nodes: 2\nuserNamespaces: {idsPerPod: 2048}\n"}))
 	const kubernetes = "kelp version | grep -i kubernetes"
 	old := s.run(kubernetes)
 	s.keepNote("kelp")

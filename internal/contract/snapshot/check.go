@@ -22,6 +22,8 @@ const (
 	MaxKey     = 64 << 10
 	maxJSON    = 4 << 20
 	maxNodes   = 4096
+	// maxReports bounds all nodes' reports together, which stay in memory.
+	maxReports = 64 << 20
 	// These bound what a report can put on the user's terminal.
 	maxWarnings = 32
 	maxText     = 1000

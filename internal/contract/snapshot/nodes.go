@@ -64,6 +64,23 @@ func CopyPart(out *tar.Writer, node string, part io.Reader) (Report, error) {
 	return n.contents.Report, n.check.finish()
 }
 
+const partFailure = "read the node "
+
+// PartError is the failure of a save in the middle of a node's part.
+func PartError(node string, cause error) error {
+	return fmt.Errorf("%s%s: %w", partFailure, node, cause)
+}
+
+// FailedPart returns the node of a PartError, of which only the text has left the
+// node that saved. For any other error it returns "".
+func FailedPart(err error) string {
+	_, rest, _ := strings.Cut(err.Error(), partFailure)
+	if node, _, _ := strings.Cut(rest, ":"); nodeName().MatchString(node) {
+		return node
+	}
+	return ""
+}
+
 // Of returns what the snapshot has of another node, or with no name of the one that
 // saved it. It is nil for a node that has no part.
 func (s *Summary) Of(node string) *Contents {

@@ -20,11 +20,17 @@ func scan(archive *tar.Reader, visit visitor) (*Summary, error) {
 	own := &nodeScan{check: newChecker(false), contents: &s.Contents, visit: visit}
 	// part is the other node whose entries have begun, and not yet ended.
 	var part *nodeScan
+	var reports int64
 	err := eachEntry(archive, func(h *tar.Header) (err error) {
 		node, h, err := cutNode(h)
-		switch {
-		case err != nil:
+		if err != nil {
 			return err
+		} else if h.Name == ReportEntry {
+			reports += min(h.Size, maxJSON)
+		}
+		switch {
+		case reports > maxReports:
+			return fmt.Errorf("its nodes' reports have more than %d MiB", maxReports>>20)
 		case part != nil && part.node != node:
 			return fmt.Errorf("the part of the node %s lacks %s", part.node, ReportEntry)
 		case node == "":

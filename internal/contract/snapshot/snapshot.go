@@ -94,6 +94,8 @@ type Request struct {
 	Parts
 	// Partial lets the save go on without a node that does not answer.
 	Partial bool `json:"partial,omitempty"`
+	// Skip names nodes to go without, as if they did not answer.
+	Skip []string `json:"skip,omitempty"`
 	// Saved has the digest of each image that the snapshot has already, by its name.
 	Saved map[string]string `json:"saved,omitempty"`
 }

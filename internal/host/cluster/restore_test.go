@@ -18,14 +18,20 @@ import (
 	"kelp/internal/sys/version"
 )
 
-func TestDecideRestore(t *testing.T) {
+// restoreSetup gives this kelp a Kubernetes, and returns a snapshot's addresses.
+func restoreSetup(t *testing.T) addrs.Plan {
 	built := version.Kubernetes
 	version.Kubernetes = "v1.38.0"
-	defer func() { version.Kubernetes = built }()
+	t.Cleanup(func() { version.Kubernetes = built })
 	addresses, err := addrs.Choose(addrs.Plan{}, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
+	return addresses
+}
+
+func TestDecideRestore(t *testing.T) {
+	addresses := restoreSetup(t)
 	grant := func(count uint32) probe.Capabilities {
 		m := userns.Map{{Start: 1000, Count: 1}}
 		if count > 0 {

@@ -5,22 +5,14 @@ import (
 	"strings"
 	"testing"
 
-	"kelp/internal/contract/addrs"
 	"kelp/internal/contract/snapshot"
 	"kelp/internal/host/probe"
 	"kelp/internal/host/sandbox/userns"
 	"kelp/internal/host/state"
-	"kelp/internal/sys/version"
 )
 
 func TestWhereTheNodesOfASnapshotGo(t *testing.T) {
-	built := version.Kubernetes
-	version.Kubernetes = "v1.38.0"
-	defer func() { version.Kubernetes = built }()
-	addresses, err := addrs.Choose(addrs.Plan{}, nil)
-	if err != nil {
-		t.Fatal(err)
-	}
+	addresses := restoreSetup(t)
 	ids := userns.Map{{Start: 1000, Count: 1}, {Start: 100000, Count: 999}}
 	s := &snapshot.Summary{
 		Manifest: snapshot.Manifest{Node: "bob", Addresses: addresses, Parts: snapshot.Parts{Volumes: true}, Config: *readConfig(t, "taints: [{key: main, effect: NoSchedule}]")},

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -60,7 +61,8 @@ func newSnapshotFile(c state.Cluster, cfg config.Snapshots, label string) (strin
 // result is then an error all the same.
 func SaveScheduled(ctx context.Context, c state.Cluster, log io.Writer) error {
 	status, err := liveStatus(ctx, c)
-	if err != nil {
+	// The schedule may have been removed just now.
+	if err != nil || status.Config.Snapshots.Schedule == "" {
 		return err
 	}
 	cfg, p := status.Config.Snapshots, logged{w: log}
@@ -70,19 +72,17 @@ func SaveScheduled(ctx context.Context, c state.Cluster, log io.Writer) error {
 	}
 	store := func(fill func(io.Writer) error) error { return atomicfile.Stream(file, 0o600, fill) }
 	request := snapshot.Request{Parts: snapshot.Parts{Volumes: !cfg.SkipVolumes, Images: !cfg.SkipImages, AllNodes: true}, Partial: true}
-	s, fault := saveRunning(ctx, c, file, store, request, p)
-	var lacks []string
-	if fault == nil {
-		if lacks = s.Unanswered; len(lacks) > 0 {
-			fault = errors.New("no answer came")
-		}
-	} else if request.AllNodes = false; status.Member == nil {
-		return fault
-	} else if s, err = saveRunning(ctx, c, file, store, request, p); err != nil {
-		return fault
-	} else if lacks = s.OtherNodes; len(lacks) == 0 {
-		fault = nil
+	s, err := saveRunning(ctx, c, file, store, request, p)
+	var fault error
+	// A part that has failed cannot be taken out of the file, so the save begins again.
+	for err != nil && snapshot.FailedPart(err) != "" && !slices.Contains(request.Skip, snapshot.FailedPart(err)) {
+		fault, request.Skip = cmp.Or(fault, errors.Unwrap(err)), append(request.Skip, snapshot.FailedPart(err))
+		s, err = saveRunning(ctx, c, file, store, request, p)
 	}
+	if err != nil {
+		return err
+	}
+	lacks := s.Unanswered
 	p.Note("saved " + file)
 	// The new one is noted first, so that a crash leaves no file that is never deleted.
 	if err := snapshots.Update(ctx, c, func(h *snapshots.History) { h.Add(snapshots.NewSaved(file, snapshots.Schedule, lacks)) }); err != nil {
@@ -92,8 +92,8 @@ func SaveScheduled(ctx context.Context, c state.Cluster, log io.Writer) error {
 	if err := snapshots.Update(ctx, c, func(h *snapshots.History) { stuck = h.Prune(cfg.Kept()) }); err != nil || stuck != nil {
 		return fmt.Errorf("%s is saved, but the old snapshots cannot be deleted: %w", file, errors.Join(err, stuck))
 	}
-	if fault != nil {
-		return fmt.Errorf("%s is saved, but without %s: %w", file, strings.Join(lacks, ", "), fault)
+	if len(lacks) > 0 {
+		return fmt.Errorf("%s is saved, but without %s: %w", file, strings.Join(lacks, ", "), cmp.Or(fault, errors.New("no answer came")))
 	}
 	return nil
 }

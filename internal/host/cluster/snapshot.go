@@ -28,7 +28,9 @@ type Store func(fill func(io.Writer) error) error
 // SaveSnapshot gives a snapshot of the running cluster to the store of file.
 func SaveSnapshot(ctx context.Context, c state.Cluster, file string, store Store, request snapshot.Request, p DetailedProgress) error {
 	s, err := saveRunning(ctx, c, file, store, request, p)
-	if err != nil {
+	if err != nil && snapshot.FailedPart(err) != "" {
+		return fmt.Errorf("%w; --skip-node %s saves without that node", err, snapshot.FailedPart(err))
+	} else if err != nil {
 		return err
 	}
 	file, _ = filepath.Abs(file) // It is only for kelp status.

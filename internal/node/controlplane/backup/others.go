@@ -33,14 +33,21 @@ func findOthers(ctx context.Context, n *plan.Node, request snapshot.Request, rep
 			report.Warnings = append(report.Warnings, fmt.Sprintf("the cluster's registry was left out, since it is on the node %s and not on %s; kelp up --registry gives a node a copy", peers[i].Name, n.Name))
 		}
 	}
+	for _, name := range request.Skip {
+		if err == nil && !slices.ContainsFunc(peers, func(peer nodeapi.Peer) bool { return peer.Name == name }) {
+			return nil, true, fmt.Errorf("--skip-node: the cluster has no other node %q", name)
+		}
+	}
 	var faults []string
 	for _, peer := range peers {
-		if peer.Err == nil {
+		if peer.Err == nil && !slices.Contains(request.Skip, peer.Name) {
 			ready = append(ready, peer)
 			continue
 		}
 		report.Unanswered = append(report.Unanswered, peer.Name)
-		faults = append(faults, fmt.Sprintf("the node %s cannot give its volumes (%.200v)", peer.Name, peer.Err))
+		if !slices.Contains(request.Skip, peer.Name) {
+			faults = append(faults, fmt.Sprintf("the node %s cannot give its volumes (%.200v)", peer.Name, peer.Err))
+		}
 	}
 	if len(faults) > 0 && !lenient {
 		return nil, true, fmt.Errorf("%s; %s, or run kubectl delete node for a node that is gone for good", few(faults), withoutAbsent)
@@ -52,7 +59,7 @@ func findOthers(ctx context.Context, n *plan.Node, request snapshot.Request, rep
 func saveOthers(ctx context.Context, peers []nodeapi.Peer, request snapshot.Request, p *snapshotpack.Packer) error {
 	for _, peer := range peers {
 		if err := peer.ReadPart(ctx, request, func(part io.Reader) error { return p.Part(peer.Name, part) }); err != nil {
-			return fmt.Errorf("read the node %s: %w; --other-nodes=false saves this node alone", peer.Name, err)
+			return snapshot.PartError(peer.Name, err)
 		}
 	}
 	return nil
