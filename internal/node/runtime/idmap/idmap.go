@@ -53,9 +53,14 @@ func Mapped(path string, userns *os.File) (*os.File, error) {
 		return nil, &os.PathError{Op: "open_tree", Path: path, Err: err}
 	}
 	tree := os.NewFile(uintptr(fd), path)
-	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_IDMAP, Userns_fd: uint64(userns.Fd())}); err != nil {
+	if err := Map(fd, userns); err != nil {
 		tree.Close()
 		return nil, &os.PathError{Op: "map the IDs of", Path: path, Err: err}
 	}
 	return tree, nil
+}
+
+// Map gives the files of a detached mount to the IDs of the user namespace.
+func Map(mount int, userns *os.File) error {
+	return unix.MountSetattr(mount, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_IDMAP, Userns_fd: uint64(userns.Fd())})
 }

@@ -1,6 +1,7 @@
 package podusers
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -52,15 +53,37 @@ func (k *kernel) maps(path string) error {
 	return tree.Close()
 }
 
+// mapsOverlays never attaches its overlay, so that a kill leaves no mount behind.
 func (k *kernel) mapsOverlays() error {
-	dir := filepath.Join(nodefs.Run, "idmap-trial")
-	a, b, merged := dir+"/a", dir+"/b", dir+"/merged"
-	defer os.RemoveAll(dir) //nolint:errcheck // Three empty folders in memory.
-	if err := errors.Join(os.MkdirAll(a, 0o700), os.MkdirAll(b, 0o700), os.MkdirAll(merged, 0o700)); err != nil {
+	userns, err := k.userns()
+	if err != nil {
 		return err
 	}
-	if err := unix.Mount("overlay", merged, "overlay", 0, "userxattr,lowerdir="+a+":"+b); err != nil {
+	dir := filepath.Join(nodefs.Run, "idmap-trial")
+	a, b := dir+"/a", dir+"/b"
+	defer os.RemoveAll(dir) //nolint:errcheck // Two empty folders in memory.
+	if err := errors.Join(os.MkdirAll(a, 0o700), os.MkdirAll(b, 0o700)); err != nil {
+		return err
+	}
+	overlay, err := detachedOverlay(a + ":" + b)
+	if err != nil {
 		return os.NewSyscallError("mount an overlay", err)
 	}
-	return errors.Join(k.maps(merged), unix.Unmount(merged, unix.MNT_DETACH))
+	defer unix.Close(overlay)
+	if err := idmap.Map(overlay, userns); err != nil {
+		return fmt.Errorf("the kernel cannot ID-map an overlay (%w)", err)
+	}
+	return nil
+}
+
+func detachedOverlay(lower string) (fd int, _ error) {
+	fs, err := unix.Fsopen("overlay", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(fs)
+	if err := cmp.Or(unix.FsconfigSetFlag(fs, "userxattr"), unix.FsconfigSetString(fs, "lowerdir", lower), unix.FsconfigCreate(fs)); err != nil {
+		return -1, err
+	}
+	return unix.Fsmount(fs, unix.FSMOUNT_CLOEXEC, 0)
 }
