@@ -102,6 +102,10 @@ func (s terminal) checkListeners(in string) {
 		switch port := address.Port(); {
 		case port == 53 || slices.Contains(withLogin, port):
 			continue
+		case port == 10246:
+			// The keeper hangs up on all but the control-plane nodes, and answers those only if they prove their keys.
+			s.fails(in+fmt.Sprintf("wget -qO- http://%s/", address), "wget: error getting response")
+			continue
 		case !address.Addr().IsLoopback():
 			s.t.Errorf("every pod can reach %s", address)
 		case slices.Contains(healthOnly, port):
