@@ -9,9 +9,7 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"crypto/subtle"
-	"crypto/x509"
 	"encoding/hex"
-	"encoding/pem"
 	"fmt"
 	"regexp"
 	"slices"
@@ -73,7 +71,7 @@ func CheckName(name string) error {
 func New(name string, groups []string, expires time.Time, ca []byte) (_ Login, token string) {
 	token = tokenPrefix + name + "." + rand.Text()
 	l := Login{Name: name, Groups: groups, Expires: expires.UTC().Truncate(time.Second), hash: hash(token)}
-	if keys := authorities(ca); len(keys) > 0 {
+	if keys := pki.Fingerprints(ca); len(keys) > 0 {
 		l.authority = keys[0]
 	}
 	return l, token
@@ -82,15 +80,6 @@ func New(name string, groups []string, expires time.Time, ca []byte) (_ Login, t
 func hash(token string) string {
 	sum := sha256.Sum256([]byte(token))
 	return hex.EncodeToString(sum[:])
-}
-
-func authorities(ca []byte) (keys []string) {
-	for block, rest := pem.Decode(ca); block != nil; block, rest = pem.Decode(rest) {
-		if cert, err := x509.ParseCertificate(block.Bytes); err == nil {
-			keys = append(keys, pki.Fingerprint(cert.PublicKey))
-		}
-	}
-	return keys
 }
 
 // NameIn returns the login that a bearer token claims to be, or false for another kind of token.
@@ -106,7 +95,7 @@ func (l Login) Accepts(token string) bool {
 
 // Valid reports whether the login works now, in a cluster that trusts the CA certificates ca.
 func (l Login) Valid(now time.Time, ca []byte) bool {
-	return now.Before(l.Expires) && slices.Contains(authorities(ca), l.authority)
+	return now.Before(l.Expires) && slices.Contains(pki.Fingerprints(ca), l.authority)
 }
 
 // ID tells the login from an earlier one of the same name.
