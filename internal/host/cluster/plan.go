@@ -27,11 +27,9 @@ func decideRecord(c state.Cluster, old *state.Record, cfg config.Config, caps pr
 			return state.Record{}, err
 		}
 		addresses, err := addrs.Choose(wanted, hostRanges)
-		machineID := make([]byte, 16)
-		_, _ = rand.Read(machineID)
 		return state.Record{
 			Name: c.Name, Created: time.Now().UTC().Truncate(time.Second), Addresses: addresses,
-			Node: state.NodeRecord{MachineID: hex.EncodeToString(machineID), IDs: caps.UsableIDs(), Snapshotter: caps.Snapshotter()},
+			Node: state.NodeRecord{MachineID: newMachineID(), IDs: caps.UsableIDs(), Snapshotter: caps.Snapshotter()},
 		}, err
 	}
 
@@ -101,4 +99,10 @@ func planNode(c state.Cluster, r *state.Record, cfg config.Config, host probe.Ca
 		}
 	}
 	return n
+}
+
+func newMachineID() string {
+	id := make([]byte, 16)
+	_, _ = rand.Read(id)
+	return hex.EncodeToString(id)
 }

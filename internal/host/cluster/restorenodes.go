@@ -2,8 +2,6 @@ package cluster
 
 import (
 	"context"
-	"crypto/rand"
-	"encoding/hex"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -115,11 +113,9 @@ func (r *restoration) addWorkers(s *snapshot.Summary, names []string, given Sett
 
 // addJoiner adds a node that joins at its first start.
 func (r *restoration) addJoiner(s *snapshot.Summary, name string, folder state.Cluster, joined *state.Joined, ca []byte, caps probe.Capabilities) (err error) {
-	machineID := make([]byte, 16)
-	_, _ = rand.Read(machineID)
 	record := state.Record{
 		Name: folder.Name, Created: time.Now().UTC().Truncate(time.Second), Addresses: s.Addresses, CA: ca, Kubernetes: s.Kubernetes, Joined: joined,
-		Node: state.NodeRecord{MachineID: hex.EncodeToString(machineID), Snapshotter: caps.Snapshotter()},
+		Node: state.NodeRecord{MachineID: newMachineID(), Snapshotter: caps.Snapshotter()},
 	}
 	if name != folder.Name {
 		record.Origin = name
