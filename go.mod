@@ -339,7 +339,7 @@ require (
 	k8s.io/cli-runtime v0.37.3 // indirect
 	k8s.io/cloud-provider v0.37.3 // indirect
 	k8s.io/cluster-bootstrap v0.0.0
-	k8s.io/controller-manager v0.37.3 // indirect
+	k8s.io/controller-manager v0.37.3
 	k8s.io/cri-client v0.37.0 // indirect
 	k8s.io/csi-translation-lib v0.0.0 // indirect
 	k8s.io/dynamic-resource-allocation v0.37.3 // indirect

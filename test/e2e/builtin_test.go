@@ -22,3 +22,18 @@ func TestBuiltInObjects(t *testing.T) {
 	s.run("kubectl get priorityclass/system-node-critical priorityclass/system-cluster-critical clusterrole/view clusterrolebinding/system:controller:job-controller")
 	s.run("kubectl get --namespace kube-public role/system:controller:bootstrap-signer rolebinding/system:controller:bootstrap-signer")
 }
+
+// kelp starts the controller that checks them only for the first policy.
+func TestAdmissionPoliciesAreTypeChecked(t *testing.T) {
+	t.Parallel()
+	s := sharedCluster(t)
+	s.apply(`apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: misspelt}
+spec:
+  matchConstraints: {resourceRules: [{apiGroups: [apps], apiVersions: [v1], operations: [CREATE], resources: [deployments]}]}
+  validations: [{expression: object.spec.replicaz > 1}]
+`)
+	s.eventually("kubectl get validatingadmissionpolicy misspelt -o jsonpath={.status.typeChecking}", "undefined field 'replicaz'")
+	s.run("kubectl delete validatingadmissionpolicy misspelt")
+}

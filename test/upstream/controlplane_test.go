@@ -48,3 +48,15 @@ func TestEtcdsFiles(t *testing.T) {
 	r := relies(t, kelpsControlPlane+"etcdcheck/etcdcheck.go", "a database that a leader has sent lies under this name until it is put in place")
 	r.in(etcd+"etcdserver/api/snap", "Snapshotter.dbFilePath").has(`"%016x.snap.db"`)
 }
+
+func TestWhatTheControlPlaneSharesAndDefers(t *testing.T) {
+	r := relies(t, kelpsControlPlane+"etcd/connection.go", "this variable has the type that kelp gives it")
+	r.in(apiServer+"storage/storagebackend/factory", "newETCD3Client").has("func(c storagebackend.TransportConfig) (*kubernetes.Client, error) {")
+
+	const manager = kubernetes + "cmd/kube-controller-manager/app"
+	r = relies(t, kelpsControlPlane+"policystatus.go", "the controller needs only these parts of its context, which upstream makes as kelp does")
+	r.in(manager, "newValidatingAdmissionPolicyStatusController").lists(`controllerContext\.(\w+(?:\.Admissionregistration\(\)\.V1\(\)\.\w+)?)`,
+		"ClientBuilder", "NewClient", "RESTMapper", "InformerFactory.Admissionregistration().V1().ValidatingAdmissionPolicies", "ComponentConfig")
+	r.in(manager, "createClientBuilders").lists(`clientbuilder\.(\w+)[({]`, "SimpleControllerClientBuilder", "NewDynamicClientBuilder")
+	r.in("k8s.io/controller-manager/app", "IsControllerEnabled").has("range controllers {", `if ctrl == "-"+name { return false }`)
+}

@@ -114,6 +114,9 @@ func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o o
 	if o.InformerName, err = cache.NewInformerName("kube-apiserver"); err != nil {
 		return err
 	}
+	if err := etcd.ShareConnection(); err != nil {
+		return err
+	}
 	config, err := app.NewConfig(o)
 	if err != nil {
 		return err
@@ -144,6 +147,7 @@ func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o o
 	if !ok {
 		return errors.New("the aggregator does not lead to the built-in APIs")
 	}
+	dropRouteExpressions(builtIn.Handler.GoRestfulContainer)
 	if err := metrics.Install(builtIn, config.KubeAPIs.ControlPlane.VersionedInformers); err != nil {
 		return fmt.Errorf("add the metrics API: %w", err)
 	}
@@ -154,6 +158,7 @@ func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o o
 	if err != nil {
 		return err
 	}
+	forgetDefinitions(generic.OpenAPIV3Config)
 	return prepared.Run(ctx)
 }
 

@@ -63,6 +63,9 @@ func newControllerManager(n *plan.Node, keys keyFiles, watches *caches) (run fun
 			return err
 		}
 		c.Kubeconfig.Wrap(watches.observe)
+		if err := deferPolicyStatus(ctx, c); err != nil {
+			return err
+		}
 		return kcm.Run(ctx, c.Complete())
 	}, nil
 }

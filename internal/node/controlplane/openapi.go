@@ -26,7 +26,7 @@ func serveOpenAPIOnDemand(s *server.GenericAPIServer, c *server.Config) error {
 	paths, apis := s.Handler.NonGoRestfulMux, s.Handler.GoRestfulContainer
 	v2Config, v3Config := *c.OpenAPIConfig, *c.OpenAPIV3Config
 	// A build writes to its definitions, so each must make its own.
-	v3Config.Definitions = nil
+	forgetDefinitions(&v3Config)
 
 	paths.Handle("/openapi/v2", onDemand(func(m *mux.PathRecorderMux) {
 		routes.OpenAPI{Config: new(v2Config)}.InstallV2(apis, m)
@@ -61,6 +61,13 @@ func narrowOpenAPI(c *app.Config) {
 		config.OpenAPIConfig = new(*config.OpenAPIConfig) // The servers share the original.
 		config.OpenAPIConfig.GetDefinitions = openapi.GetOpenAPIDefinitionsWithoutDisabledFeatures(own)
 	}
+}
+
+// forgetDefinitions lets go of the definitions of every type, which upstream keeps after
+// it has installed the APIs. A later build makes its own.
+func forgetDefinitions(c *common.OpenAPIV3Config) {
+	// The first build leaves this function in the config, and it holds that build's definitions.
+	c.Definitions, c.GetOperationIDAndTagsFromRoute = nil, nil
 }
 
 // onDemand serves what install adds to a mux, calling it at the first request.
