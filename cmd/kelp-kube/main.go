@@ -70,17 +70,19 @@ func run(args []string) error {
 	switch args[0] {
 	case nodefs.ControlPlane:
 		go idle.ReleaseMemory(ctx, idle.MemoryOptions{})
-		go idle.ReduceWakeups(ctx)
+		go idle.ReduceWakeups(ctx, controlplane.IdleOptions(n))
 		return controlplane.Run(ctx, n, supervisor)
 	case nodefs.Node:
 		_ = os.WriteFile("/proc/self/comm", []byte(os.Args[0]), 0) // It is only for ps and pgrep.
 		go idle.ReleaseMemory(ctx, idle.MemoryOptions{Bursts: true})
+		go idle.ReduceWakeups(ctx, idle.WakeupOptions{TimerSlack: idle.LongSlack}) // DNS must not wait for a core.
 		if err := backup.RestoreImages(ctx, n, supervisor); err != nil {
 			return err
 		}
 		return daemons.Run(ctx, n, supervisor)
 	case nodefs.Containerd:
 		go idle.ReleaseMemory(ctx, idle.MemoryOptions{Bursts: true})
+		go idle.ReduceWakeups(ctx, idle.WakeupOptions{OneCore: true}) // Pods would inherit a timer slack.
 		if err := cni.Install(n); err != nil {
 			return err
 		}

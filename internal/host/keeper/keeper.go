@@ -23,6 +23,7 @@ import (
 	"kelp/internal/host/net/transit"
 	"kelp/internal/host/net/uplink"
 	"kelp/internal/host/sandbox"
+	"kelp/internal/sys/idle"
 	"kelp/internal/sys/logfile"
 	"kelp/internal/sys/supervise"
 )
@@ -84,6 +85,7 @@ func Main(ctx context.Context) error {
 		}
 	}()
 
+	idle.ReleaseAfterStart()
 	k.log.Printf("starting cluster %s", k.launch.Cluster.Name)
 	err = failure(ctx, k.run(ctx))
 	if k.launch.Cgroup != "" {

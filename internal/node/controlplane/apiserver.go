@@ -126,6 +126,7 @@ func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o o
 	narrowOpenAPI(config)
 	addHooks := displaceHooks(generic, isNew)
 	finishStreams(&config.Aggregator.GenericConfig.Config)
+	wakeOnWrites(&config.Aggregator.GenericConfig.Config)
 	metrics.Announce(&config.Aggregator.GenericConfig.Config)
 	nodes := config.KubeAPIs.ControlPlane.VersionedInformers.Core().V1().Nodes().Informer()
 	if err := membership.Gate(&config.Aggregator.GenericConfig.Config, nodes, n, admin); err != nil {

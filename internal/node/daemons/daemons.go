@@ -28,6 +28,7 @@ import (
 	"kelp/internal/node/net/policy"
 	"kelp/internal/node/net/publish"
 	"kelp/internal/node/net/roster"
+	"kelp/internal/sys/idle"
 	"kelp/internal/sys/ready"
 )
 
@@ -133,9 +134,13 @@ func newComponents(ctx context.Context, n *plan.Node) (runKubelet, proxy func(co
 }
 
 // newInformers returns the caches that kelp's controllers share. None of them
-// reads managed fields, which are much of an object.
+// reads managed fields, which are much of an object. A change is also news of work for
+// the kubelet or kube-proxy.
 func newInformers(api kubernetes.Interface) informers.SharedInformerFactory {
 	return informers.NewSharedInformerFactoryWithOptions(api, 0, informers.WithTransform(func(obj any) (any, error) {
+		if _, routine := obj.(*corev1.Node); !routine {
+			idle.Wake()
+		}
 		if object, err := meta.Accessor(obj); err == nil && object.GetManagedFields() != nil {
 			object.SetManagedFields(nil)
 		}

@@ -2,7 +2,11 @@ package idle
 
 import (
 	"maps"
+	"runtime"
+	"slices"
 	"testing"
+	"testing/synctest"
+	"time"
 )
 
 const mb = 1 << 20
@@ -39,7 +43,7 @@ func TestMemoryPolicy(t *testing.T) {
 		p := memoryPolicy{MemoryOptions: MemoryOptions{Bursts: c.bursts}}
 		got := map[int]memoryAction{}
 		for period, allocated := range c.allocatedMB {
-			if action := p.next(heap{recent: allocated * mb, live: c.liveMB * mb}); action != (memoryAction{}) {
+			if action := p.next(reading{recent: allocated * mb, live: c.liveMB * mb}); action != (memoryAction{}) {
 				got[period] = action
 			}
 		}
@@ -49,14 +53,45 @@ func TestMemoryPolicy(t *testing.T) {
 	}
 }
 
-func TestIdlesSlowlyAndWakesAtOnce(t *testing.T) {
-	var p wakeupPolicy
-	for period := 1; period <= 10; period++ {
-		if p.observe(heap{recent: idleBytes / 2}); p.idle() != (period >= 8) {
-			t.Errorf("after %d periods of little work, idle is %v", period, p.idle())
+func TestWakeupPolicy(t *testing.T) {
+	little, much, computes := reading{recent: idleBytes / 2}, reading{recent: 2 * idleBytes}, reading{cpu: wakeupPeriod}
+	rest := func(periods int) []reading { return slices.Repeat([]reading{little}, periods) }
+	for _, c := range []struct {
+		name     string
+		readings []reading
+		idle     bool
+	}{
+		{"a short rest", rest(7), false},
+		{"a long rest", rest(8), true},
+		{"two short rests", append(append(rest(7), much), rest(7)...), false},
+		{"routine work", append(rest(8), much, little, much), true},
+		{"work that goes on", append(rest(8), much, much), false},
+		{"work that allocates nothing", append(rest(8), computes), false},
+	} {
+		var p wakeupPolicy
+		for _, r := range c.readings {
+			p.observe(r)
+		}
+		if p.idle() != c.idle {
+			t.Errorf("after %s, idle is %v", c.name, p.idle())
 		}
 	}
-	if p.observe(heap{recent: 2 * idleBytes}); p.idle() {
-		t.Error("it stays idle through work")
-	}
+}
+
+func TestWakeGivesTheCoresBackAtOnce(t *testing.T) {
+	runtime.SetDefaultGOMAXPROCS()
+	cores := runtime.GOMAXPROCS(0)
+	synctest.Test(t, func(t *testing.T) {
+		work.wake = make(chan struct{}, 1) // Only a channel of this test lets its clock run.
+		go ReduceWakeups(t.Context(), WakeupOptions{OneCore: true})
+		for range 2 {
+			if time.Sleep(time.Minute + wakeupPeriod/4); runtime.GOMAXPROCS(0) != 1 {
+				t.Fatal("an idle process keeps its cores")
+			}
+			Wake()
+			if synctest.Wait(); runtime.GOMAXPROCS(0) != cores {
+				t.Fatal("a woken process stays on one core")
+			}
+		}
+	})
 }

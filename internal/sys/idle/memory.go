@@ -17,6 +17,8 @@ const (
 	burstGCPercent, normalGCPercent = 200, 50
 	// leastGarbage is the fewest bytes that are worth a collection.
 	leastGarbage = 4 << 20
+	// startTime is longer than a cluster usually takes to start.
+	startTime = 10 * time.Second
 )
 
 // MemoryOptions fit the memory policy to a process.
@@ -34,16 +36,26 @@ func ReleaseMemory(ctx context.Context, o MemoryOptions) {
 	if p.inBurst() {
 		debug.SetGCPercent(burstGCPercent)
 	}
-	watchHeap(ctx, memoryPeriod, func(h heap) {
-		action := p.next(h)
+	var m meter
+	for tick := time.Tick(memoryPeriod); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+		action := p.next(m.read())
 		if action.gcPercent != 0 {
 			debug.SetGCPercent(action.gcPercent)
 		}
 		if action.release {
 			debug.FreeOSMemory()
 		}
-	})
+	}
 }
+
+// ReleaseAfterStart returns the garbage of its start to the kernel, for a process that
+// allocates too little afterwards for Go to do so.
+func ReleaseAfterStart() { time.AfterFunc(startTime, debug.FreeOSMemory) }
 
 // memoryPolicy decides what to do after each memoryPeriod. The start of a
 // process counts as a burst.
@@ -63,7 +75,7 @@ type memoryAction struct {
 
 func (p *memoryPolicy) inBurst() bool { return p.Bursts && p.sinceBurst < burstEndPeriods }
 
-func (p *memoryPolicy) next(h heap) (action memoryAction) {
+func (p *memoryPolicy) next(h reading) (action memoryAction) {
 	wasInBurst := p.inBurst()
 	p.sinceRelease += h.recent
 	if p.quiet++; h.recent > quietBytes {
