@@ -12,10 +12,10 @@ import (
 	"github.com/containerd/containerd/sys/reaper"
 )
 
-// helperCommand is the command line that asks kelp-shim, which lies beside this
+// helperCommand is the command line that asks kelp-gvisor, which lies beside this
 // program, for one step.
 func helperCommand(args ...string) []string {
-	return append([]string{filepath.Join(filepath.Dir(os.Args[0]), "kelp-shim"), "gvisor"}, args...)
+	return append([]string{filepath.Join(filepath.Dir(os.Args[0]), "kelp-gvisor")}, args...)
 }
 
 // runHelper runs one step. Its error is what the helper printed.

@@ -3,7 +3,7 @@
 //
 // gVisor builds only with older versions of containerd and of the OCI types
 // than the rest of kelp, so it has a Go module of its own, which cannot import
-// kelp's. What needs kelp's code is asked of kelp-shim, in package
+// kelp's. What needs kelp's code is asked of kelp-gvisor, in package
 // kelp/internal/node/runtime/gvisor.
 package main
 

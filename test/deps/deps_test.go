@@ -14,9 +14,11 @@ func TestProgramsStayLight(t *testing.T) {
 	for program, banned := range map[string][]string{
 		"kelp":      append([]string{"k8s.io/", "github.com/containerd/"}, heavy...),
 		"kelp-init": heavy,
-		"kelp-shim": heavy,
-		"kelp-cni":  heavy,
-		"kelp-nft":  heavy,
+		// There is one for each pod, and these packages take memory as they start.
+		"kelp-shim":   append([]string{"google.golang.org/", "github.com/containerd/ttrpc"}, heavy...),
+		"kelp-gvisor": heavy,
+		"kelp-cni":    heavy,
+		"kelp-nft":    heavy,
 	} {
 		t.Run(program, func(t *testing.T) {
 			var stderr strings.Builder

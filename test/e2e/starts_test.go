@@ -94,7 +94,7 @@ func TestAStartWhoseCallerDiesLeavesNothing(t *testing.T) {
 
 // tasksBegun lists a file of each task that a shim has begun to create.
 func tasksBegun(root string) []string {
-	files, _ := filepath.Glob(root + nodefs.ContainerdState + "/io.containerd.runtime.v2.task/k8s.io/*/runtime")
+	files, _ := filepath.Glob(root + nodefs.ContainerdState + "/io.containerd.runtime.v2.task/k8s.io/*/create.log")
 	return files
 }
 

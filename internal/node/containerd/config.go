@@ -11,6 +11,7 @@ import (
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
 	"kelp/internal/node/containerd/image"
+	"kelp/internal/node/containerd/task"
 )
 
 // table is one plugin's settings. Their types are internal to containerd, so a
@@ -64,10 +65,6 @@ var otherSnapshotter = map[string]string{"overlayfs": "native", "native": "overl
 
 // runtimes returns the handlers that a RuntimeClass can name.
 func runtimes(n *plan.Node) table {
-	binary := nodefs.Bin + "/runc"
-	if n.Config.Runtime == config.Crun {
-		binary = nodefs.Crun
-	}
 	annotations := []string{}
 	if n.Config.Network.DirectSockets {
 		annotations = append(annotations, direct.Annotation)
@@ -75,16 +72,10 @@ func runtimes(n *plan.Node) table {
 	return table{
 		config.GVisorHandler: gvisorHandler(),
 		"runc": table{
-			"runtime_type":             plugins.RuntimeRuncV2,
-			"runtime_path":             nodefs.Bin + "/kelp-shim",
+			"runtime_type":             task.RuntimeType,
 			"sandboxer":                "podsandbox",
 			"disable_pause_image_pull": true,
 			"pod_annotations":          annotations,
-			"options": table{
-				"BinaryName": binary,
-				// A user may have only 200 keys, and each container would take one.
-				"NoNewKeyring": true,
-			},
 		},
 	}
 }

@@ -44,7 +44,9 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	registerAPI(count, finishStarts, preferLoaded(images), passPullCredentials, syncPullRecords, keepReadOnly, refuseUnfitPods(n), new(streamRelay).intercept,
 		new(gvisorForwarder).intercept, passTarget, users.Intercept)
 	fitForPodUsers(users, n.Snapshotter)
-	monitorTasks(ctx, n, supervisor)
+	if err := runTasks(ctx, n, supervisor); err != nil {
+		return err
+	}
 	sweepNetns()
 
 	config := serverConfig(n)
@@ -58,7 +60,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if warnings, err := mount.CleanupTempMounts(0); err != nil || len(warnings) > 0 {
 		log.G(ctx).WithError(err).Warnf("remove old temporary mounts: %v", warnings)
 	}
-	if err := linkShims(n); err != nil {
+	if err := linkGVisorShim(); err != nil {
 		return err
 	}
 	if err := images.CheckFiles(ctx); err != nil {

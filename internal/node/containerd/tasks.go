@@ -16,6 +16,7 @@ import (
 	"github.com/containerd/containerd/v2/core/events"
 	"github.com/containerd/containerd/v2/core/metadata"
 	"github.com/containerd/containerd/v2/core/runtime"
+	v2 "github.com/containerd/containerd/v2/core/runtime/v2"
 	"github.com/containerd/containerd/v2/pkg/filters"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/containerd/v2/plugins"
@@ -30,8 +31,10 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"kelp/internal/contract/config"
 	"kelp/internal/contract/nodefs"
 	"kelp/internal/contract/plan"
+	"kelp/internal/node/containerd/task"
 	"kelp/internal/node/runtime/gvisor"
 	"kelp/internal/node/runtime/intercept"
 	"kelp/internal/node/runtime/limits"
@@ -42,21 +45,28 @@ import (
 	"kelp/internal/sys/ready"
 )
 
-// podNamespace is containerd's namespace for all that CRI runs.
-const podNamespace = "k8s.io"
-
-// monitorTasks puts the node's monitor between CRI and the shims, which assume cgroups.
-func monitorTasks(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) {
+// runTasks has package task run the pods' containers, and puts the node's monitor
+// between them and CRI, which assumes cgroups.
+func runTasks(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
+	v1Err := limits.MountHierarchies()
+	node, err := limits.ThisNode()
+	if err != nil {
+		return err
+	}
+	wrap(uri(plugins.RuntimePluginV2, "task"), func(ic *plugin.InitContext, upstream *v2.TaskManager) (any, error) {
+		if n.Config.Runtime == config.Crun {
+			return task.NewManager(ic.Context, upstream, nodefs.Crun, node)
+		}
+		return task.NewManager(ic.Context, upstream, nodefs.Bin+"/runc", node)
+	})
 	wrap(uri(plugins.ServicePlugin, services.TasksService), func(ic *plugin.InitContext, upstream tasks.TasksClient) (any, error) {
-		v1Err := limits.MountHierarchies()
 		db, dbErr := single[*metadata.DB](ic, plugins.MetadataPlugin)
 		publisher, eventsErr := single[events.Publisher](ic, plugins.EventPlugin)
-		node, err := limits.ThisNode()
-		if err := errors.Join(err, dbErr, eventsErr); err != nil {
+		if err := errors.Join(dbErr, eventsErr); err != nil {
 			return nil, err
 		}
 		m := monitor.New(ctx, monitor.Options{Node: node, Memory: n.Allowance.MemoryBytes, Bundles: nodefs.Bundles, OOMKilled: func(id string) {
-			if err := publisher.Publish(namespaces.WithNamespace(ctx, podNamespace), runtime.TaskOOMEventTopic, &eventtypes.TaskOOM{ContainerID: id}); err != nil {
+			if err := publisher.Publish(namespaces.WithNamespace(ctx, task.Namespace), runtime.TaskOOMEventTopic, &eventtypes.TaskOOM{ContainerID: id}); err != nil {
 				log.G(ctx).WithError(err).Warn("report an OOM kill")
 			}
 		}})
@@ -71,6 +81,7 @@ func monitorTasks(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) {
 		})
 		return monitoredTasks{upstream, m, metadata.NewContainerStore(db)}, m.ServePauses(ctx, nodefs.MonitorSocket)
 	})
+	return nil
 }
 
 // checkVisibility says so if the host keeps a JVM from finding its memory limit.
@@ -93,15 +104,10 @@ type monitoredTasks struct {
 	containers containers.Store
 }
 
-func ofPods(ctx context.Context) bool {
-	namespace, _ := namespaces.Namespace(ctx)
-	return namespace == podNamespace
-}
-
 // Create lets no container start that is not under its limits.
 func (t monitoredTasks) Create(ctx context.Context, r *tasks.CreateTaskRequest, options ...grpc.CallOption) (*tasks.CreateTaskResponse, error) {
 	created, err := t.TasksClient.Create(ctx, r, options...)
-	if err != nil || !ofPods(ctx) {
+	if err != nil || !task.OfPods(ctx) {
 		return created, err
 	}
 	if err := t.add(ctx, r.ContainerID, int(created.Pid)); err != nil {
@@ -116,11 +122,11 @@ func (t monitoredTasks) add(ctx context.Context, id string, pid int) error {
 	if err != nil {
 		return err
 	}
-	task := monitor.Task{ID: id, PID: pid, Spec: &specs.Spec{}, GVisor: c.Runtime.Name == gvisor.RuntimeType}
-	if err := json.Unmarshal(c.Spec.GetValue(), task.Spec); err != nil {
+	watched := monitor.Task{ID: id, PID: pid, Spec: &specs.Spec{}, GVisor: c.Runtime.Name == gvisor.RuntimeType}
+	if err := json.Unmarshal(c.Spec.GetValue(), watched.Spec); err != nil {
 		return err
 	}
-	return t.monitor.Add(task)
+	return t.monitor.Add(watched)
 }
 
 // Start waits for the end of a pause, unless it starts a command in a running container: that may be a probe.
@@ -135,14 +141,14 @@ func (t monitoredTasks) Start(ctx context.Context, r *tasks.StartRequest, option
 	return t.TasksClient.Start(ctx, r, options...)
 }
 
-// Update gives the new limits to the shim, for any cgroup, and then to the monitor.
+// Update gives the new limits to the runtime, for any cgroup, and then to the monitor.
 func (t monitoredTasks) Update(ctx context.Context, r *tasks.UpdateTaskRequest, options ...grpc.CallOption) (*emptypb.Empty, error) {
 	var resources specs.LinuxResources
 	if err := json.Unmarshal(r.GetResources().GetValue(), &resources); err != nil {
 		return nil, errgrpc.ToGRPCf(errdefs.ErrInvalidArgument, "read the resources: %v", err)
 	}
 	updated, err := t.TasksClient.Update(ctx, r, options...)
-	if err != nil || !ofPods(ctx) {
+	if err != nil || !task.OfPods(ctx) {
 		return updated, err
 	}
 	return updated, t.monitor.Update(r.ContainerID, &resources)
@@ -151,16 +157,16 @@ func (t monitoredTasks) Update(ctx context.Context, r *tasks.UpdateTaskRequest, 
 // Delete has the monitor forget a container once it is gone.
 func (t monitoredTasks) Delete(ctx context.Context, r *tasks.DeleteTaskRequest, options ...grpc.CallOption) (*tasks.DeleteResponse, error) {
 	deleted, err := t.TasksClient.Delete(ctx, r, options...)
-	if ofPods(ctx) && (err == nil || errdefs.IsNotFound(errgrpc.ToNative(err))) {
+	if task.OfPods(ctx) && (err == nil || errdefs.IsNotFound(errgrpc.ToNative(err))) {
 		t.monitor.Remove(r.ContainerID)
 	}
 	return deleted, err
 }
 
-// Metrics wakes no shim, but those of containers whose cgroups have the figures.
+// Metrics takes figures from the monitor, but for the containers whose cgroups have them.
 func (t monitoredTasks) Metrics(ctx context.Context, r *tasks.MetricsRequest, options ...grpc.CallOption) (*tasks.MetricsResponse, error) {
 	filter, err := filters.ParseAll(r.Filters...)
-	if err != nil || !ofPods(ctx) {
+	if err != nil || !task.OfPods(ctx) {
 		return t.TasksClient.Metrics(ctx, r, options...)
 	}
 	measured, inCgroups := t.monitor.Measure(ctx, func(id string) bool { return filter.Match(taskFields(id)) })
@@ -193,7 +199,7 @@ func (id taskFields) Field(path []string) (string, bool) {
 	case "id":
 		return string(id), true
 	case "namespace":
-		return podNamespace, true
+		return task.Namespace, true
 	}
 	return "", false
 }

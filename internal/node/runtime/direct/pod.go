@@ -4,7 +4,6 @@
 package direct
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -92,7 +91,7 @@ func Open(s *specs.Spec) (_ *Pod, err error) {
 		name := direct.PodSocket(prefix.Addr())
 		l, err := unixsock.Listen(p.sockets, name)
 		if err != nil {
-			return nil, errors.Join(err, p.Close(context.Background()))
+			return nil, errors.Join(err, p.Close())
 		}
 		p.listeners[name], p.own[prefix.Addr().BitLen()] = l, prefix.Addr()
 		go unixsock.Serve(l, p.takeOffer)
@@ -101,7 +100,7 @@ func Open(s *specs.Spec) (_ *Pod, err error) {
 }
 
 // Close stops the host's offers.
-func (p *Pod) Close(context.Context) error {
+func (p *Pod) Close() error {
 	var errs []error
 	for name, l := range p.listeners {
 		errs = append(errs, unix.Unlinkat(int(p.sockets.Fd()), name, 0), l.Close())

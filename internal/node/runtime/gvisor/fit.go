@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"slices"
 
-	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
@@ -46,7 +45,7 @@ func fit(ctx context.Context, pool slots, id, bundle string) error {
 			return err
 		}
 	}
-	if err := remap.Container(&taskapi.CreateTaskRequest{Bundle: bundle}, s); err != nil {
+	if err := remap.Container(bundle, s); err != nil {
 		return err
 	}
 	if err := spec.CheckUser(s, node); err != nil {

@@ -100,19 +100,19 @@ func (f *Forwarder) release(sandbox string, d *dialer) {
 }
 
 func startDialer(sandbox string) (*dialer, error) {
-	program, err := os.Open(nodefs.Bin + "/kelp-shim")
+	file, err := os.Open(nodefs.Bin + "/" + program)
 	if err != nil {
 		return nil, err
 	}
-	defer program.Close()
+	defer file.Close()
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
 	}
 	d, far := &dialer{requests: os.NewFile(uintptr(pair[0]), "requests"), ended: make(chan struct{})}, os.NewFile(uintptr(pair[1]), "requests")
 	defer far.Close()
-	cmd := runsc(context.Background(), nil, "exec", "--exec-fd=3", "--env=GOMAXPROCS=1", sandbox, "kelp-shim", Command, "dial")
-	cmd.ExtraFiles, cmd.Stdin = []*os.File{program}, far
+	cmd := runsc(context.Background(), nil, "exec", "--exec-fd=3", "--env=GOMAXPROCS=1", sandbox, program, "dial")
+	cmd.ExtraFiles, cmd.Stdin = []*os.File{file}, far
 	messages, err := cmd.StderrPipe()
 	if err == nil {
 		err = cmd.Start()

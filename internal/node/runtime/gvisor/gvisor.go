@@ -1,5 +1,5 @@
 // Package gvisor is kelp's half of the gVisor shim. The other half,
-// kelp-shim-gvisor, is a separate Go module, so it runs kelp-shim to call this
+// kelp-shim-gvisor, is a separate Go module, so it runs kelp-gvisor to call this
 // package. The calls fit a bundle to the node, free a sandbox's IDs, and tell
 // containerd what the runtime can do.
 package gvisor
@@ -22,8 +22,8 @@ import (
 )
 
 const (
-	// Command is the first argument with which kelp-shim runs Main.
-	Command = "gvisor"
+	// program is the one that runs Main.
+	program = "kelp-gvisor"
 	// RuntimeType is containerd's name for the runtime.
 	RuntimeType = "io.containerd.runsc.v1"
 	// TargetAnnotation has the ID of the container whose processes an ephemeral one sees.

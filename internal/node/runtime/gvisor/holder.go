@@ -131,7 +131,7 @@ func (sh shares) holderSpec(app *specs.Spec, fresh []int) *specs.Spec {
 	}
 	args := []string{"/pause"}
 	if len(followed) > 0 {
-		args = append([]string{"/kelp-shim", Command, "follow"}, followed...)
+		args = append([]string{"/" + program, "follow"}, followed...)
 	}
 	caps := []string{"CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_FSETID"}
 	s := &specs.Spec{

@@ -27,7 +27,7 @@ import (
 	"kelp/internal/sys/cgroup"
 )
 
-// file is how the limits get from the kubelet's settings to the shims. CRI has no field for them.
+// file is how the limits get from the kubelet's settings to the runtime. CRI has no field for them.
 const file = nodefs.Run + "/pid-limits.json"
 
 // Limits count processes and threads.
@@ -115,20 +115,26 @@ const setPIDMax = `cd /proc/sys/kernel
 [ ! -e ns_last_pid ] || echo $1 >ns_last_pid
 echo $2 >pid_max`
 
-// Confine limits the PID namespace that was made for a container, if one was. pid is the
-// container's first process, which must not have started its program yet: that could
-// otherwise reach the node's files through the process that joins it here.
-func (l Limits) Confine(s *specs.Spec, pid int) error {
+// PIDMax is the kernel.pid_max for the PID namespace that is made for a container, or 0 to leave it.
+func (l Limits) PIDMax(s *specs.Spec) uint64 {
 	if ns := spec.Namespace(s, specs.PIDNamespace); !l.ByNamespace || l.Pod == 0 || ns == nil || ns.Path != "" {
-		return nil
+		return 0
 	}
 	// PID 1 is one of the limit.
-	pidMax := min(reservedPIDs+max(l.Pod-1, 1), pidCeiling)
+	return min(reservedPIDs+max(l.Pod-1, 1), pidCeiling)
+}
+
+// SetPIDMax sets a result of PIDMax, from a shim. pid is the container's first process, which must not have
+// started its program yet: that could otherwise reach the node's files through the process that joins it here.
+func SetPIDMax(pid int, pidMax uint64) error {
+	if pidMax == 0 {
+		return nil
+	}
 	var output strings.Builder
 	cmd := exec.Command(nodefs.Bin+"/busybox", "sh", "-ec", setPIDMax, "sh", strconv.Itoa(reservedPIDs), strconv.FormatUint(pidMax, 10))
 	cmd.Stderr = &output
 	if err := runBeside(pid, cmd); err != nil {
-		return fmt.Errorf("limit the container to %d processes: %w: %s", l.Pod, err, strings.TrimSpace(output.String()))
+		return fmt.Errorf("limit the container to %d processes: %w: %s", pidMax-reservedPIDs+1, err, strings.TrimSpace(output.String()))
 	}
 	return nil
 }

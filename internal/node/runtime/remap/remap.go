@@ -1,6 +1,5 @@
 // Package remap makes a container's root and mounts belong to its pod's block of
-// IDs. It needs containerd, so it is separate from package owners, which the
-// host's side links.
+// IDs.
 package remap
 
 import (
@@ -8,8 +7,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	taskapi "github.com/containerd/containerd/api/runtime/task/v3"
-	"github.com/containerd/containerd/v2/core/mount"
 	specs "github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
@@ -22,12 +19,11 @@ import (
 
 const imageVolumes = nodefs.ContainerdState + "/io.containerd.grpc.v1.cri/image-volumes/"
 
-// Container finishes, in a shim, what a container of a pod with hostUsers: false
+// Container finishes what a container of a pod with hostUsers: false
 // needs. The kubelet's volumes are ready by then. What is left is the root and
 // the files that containerd adds. Any other container stays as it is.
-//
-// It mounts the root and takes it out of r. containerd unmounts it with the bundle.
-func Container(r *taskapi.CreateTaskRequest, s *specs.Spec) error {
+// The root must be mounted in the bundle.
+func Container(bundle string, s *specs.Spec) error {
 	if len(s.Linux.UIDMappings) == 0 || len(s.Linux.GIDMappings) == 0 {
 		return nil
 	}
@@ -43,11 +39,7 @@ func Container(r *taskapi.CreateTaskRequest, s *specs.Spec) error {
 			m.UIDMappings, m.GIDMappings = b.UIDs(), b.GIDs()
 		}
 	}
-	root := filepath.Join(r.Bundle, "rootfs")
-	if err := mount.All(mount.FromProto(r.Rootfs), root); err != nil {
-		return err
-	}
-	r.Rootfs = nil
+	root := filepath.Join(bundle, "rootfs")
 	if owners.Shifted(root, b) {
 		return nil // It is a copy of the image, made for this block.
 	}

@@ -1,144 +1,114 @@
-// Package shim is containerd's runc shim for a rootless node. It wraps
-// upstream's task service: specs are rewritten before runc reads them, and a
-// container's processes are found in /proc when it ends.
+// Package shim is the process that stays with one pod. It is the parent of the pod's
+// containers, keeps their exit statuses and their output while containerd is away, and
+// answers the system calls that kelp takes over.
+//
+// It stands in for containerd's runc shim, which needs four times the memory, most of it
+// for protocols and features that a node does not use. All that need not outlive containerd
+// is done there, by package containerd/task, so this package must not link its protocols.
 package shim
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
-	"path/filepath"
-	"runtime"
+	"os/exec"
+	"os/signal"
+	"runtime/debug"
+	"syscall"
 
-	"github.com/containerd/cgroups/v3"
-	"github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2/manager"
-	"github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2/task"
-	"github.com/containerd/containerd/v2/pkg/shim"
-	"github.com/containerd/containerd/v2/pkg/shutdown"
-	"github.com/containerd/containerd/v2/plugins"
-	"github.com/containerd/log"
-	"github.com/containerd/plugin"
-	"github.com/containerd/plugin/registry"
+	"github.com/containerd/containerd/v2/pkg/sys/reaper"
+	runc "github.com/containerd/go-runc"
 	"golang.org/x/sys/unix"
 
 	"kelp/internal/contract/nodefs"
+	"kelp/internal/node/runtime/limits"
 	"kelp/internal/node/runtime/priority"
-	"kelp/internal/node/runtime/proctree"
-	"kelp/internal/node/runtime/singleid"
-	"kelp/internal/node/runtime/spec"
 	"kelp/internal/node/runtime/step"
 	"kelp/internal/node/runtime/tracer"
-	"kelp/internal/sys/cgroup"
+	"kelp/internal/sys/unixsock"
 )
 
-// Main runs the shim as its command line says, and exits if that fails.
-func Main(ctx context.Context) {
-	if len(os.Args) > 1 && os.Args[1] == tracer.Entry {
-		tracer.Serve(os.Stdin, os.Stdout)
-		return
-	}
-	// Containers, execs and a build's steps all descend from this process.
-	if err := priority.Lower(os.Getpid()); err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-	if os.Args[0] == nodefs.StepRunner {
-		os.Exit(step.Main(ctx, os.Args[1:]))
-	}
-	ids, err := spec.NodeIDs()
-	if err != nil {
-		fmt.Fprintln(os.Stderr, "read the node's ID map:", err)
-		os.Exit(1)
-	}
+// gcPercent has Go collect garbage from a heap of 1 MB on, and not from 4 MB.
+const gcPercent = 25
+
+// Command returns the command that serves a pod on a listening socket. runtime is the path of
+// runc or crun. The pod's ID is only for ps.
+func Command(runtime, pod string, socket *os.File, singleID bool) *exec.Cmd {
 	// A shim mostly waits, and each core that Go may use has its own stock of memory.
 	// With a single ID, it answers its containers' system calls.
-	if !singleid.Applies(ids) {
-		runtime.GOMAXPROCS(1)
+	cores := "GOMAXPROCS=1"
+	if singleID {
+		cores = "GOMAXPROCS=4"
 	}
-	runtime.MemProfileRate = 0
-	started := exitIfNeverStarted()
-	// Upstream's packages register the daemon's plugins as they are imported.
-	registry.Reset()
-	registry.Register(&plugin.Registration{
-		Type:     plugins.TTRPCPlugin,
-		ID:       "task",
-		Requires: []plugin.Type{plugins.EventPlugin, plugins.InternalPlugin},
-		InitFn: func(ic *plugin.InitContext) (any, error) {
-			started()
-			return initTasks(ic, ids)
-		},
+	cmd := exec.Command(nodefs.Bin+"/kelp-shim", runtime, pod)
+	cmd.Dir, cmd.Env, cmd.ExtraFiles = "/", append(os.Environ(), cores), []*os.File{socket}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	return cmd
+}
+
+// Main runs the shim as its command line says, and returns the exit code.
+func Main(ctx context.Context, args []string) int {
+	if len(args) > 1 && args[1] == tracer.Entry {
+		tracer.Serve(os.Stdin, os.Stdout)
+		return 0
+	}
+	// Containers, execs and a build's steps all descend from this process.
+	err := priority.Lower(os.Getpid())
+	switch {
+	case err != nil:
+	case args[0] == nodefs.StepRunner:
+		return step.Main(ctx, args[1:])
+	case len(args) == 3:
+		err = serve(ctx, args[1])
+	default:
+		err = errors.New("only containerd runs this program")
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "kelp-shim:", err)
+		return 1
+	}
+	return 0
+}
+
+func serve(ctx context.Context, runtime string) error {
+	debug.SetGCPercent(gcPercent)
+	inherited := os.NewFile(3, "socket")
+	l, err := net.FileListener(inherited)
+	if err != nil {
+		return err
+	}
+	inherited.Close() // The runtime would inherit it.
+	cpus, err := limits.NodeCPUs()
+	if err := errors.Join(err, adoptOrphans()); err != nil {
+		return err
+	}
+	p := &pod{runtime: runtime, cpus: cpus, containers: map[string]*container{}}
+	unixsock.Serve(l.(*net.UnixListener), func(conn *net.UnixConn) {
+		var last bool
+		// If this fails, containerd has gone, and the next one asks what there is.
+		_ = call.Answer(conn, func(r request) (reply, error) {
+			last = r.Op == opShutdown
+			return p.answer(ctx, r), nil
+		})
+		if last {
+			l.Close()
+		}
 	})
-	shim.RunShim(ctx, lifecycle{manager.NewShimManager(plugins.RuntimeRuncV2)})
+	return nil
 }
 
-func initTasks(ic *plugin.InitContext, ids spec.IDs) (any, error) {
-	publisher, err := ic.GetByID(plugins.EventPlugin, "publisher")
-	if err != nil {
-		return nil, err
-	}
-	stopper, err := ic.GetByID(plugins.InternalPlugin, "shutdown")
-	if err != nil {
-		return nil, err
-	}
-	controllers := cgroup.OfNode()
-	// With memory under cgroup v1, upstream finds nothing to watch in the node's v2, and
-	// that is the quicker way: with none to see, it searches all mounts for each container.
-	if len(controllers) > 0 || !hasMemoryUnderV1() {
-		if err := hideCgroups(); err != nil {
-			return nil, err
-		}
-	}
-	upstream, err := task.NewTaskService(ic.Context, publisher.(shim.Publisher), stopper.(shutdown.Service))
-	if err != nil {
-		return nil, err
-	}
-	return newService(ic.Context, upstream, stopper.(shutdown.Service), ids, controllers)
-}
-
-func hasMemoryUnderV1() bool {
-	v1, _, err := cgroups.ParseCgroupFileUnified("/proc/self/cgroup")
-	return err == nil && v1[cgroup.Memory] != ""
-}
-
-// hideCgroups makes upstream believe that no cgroups are mounted. It would
-// spend one of the user's 128 inotify instances on each container and, where
-// that has no cgroup of its own, report the login's OOM kills as the container's.
-// It looks once, so that look is made from a thread with another root.
-func hideCgroups() error {
-	// The thread below is thrown away, so it must not be the caller's, the main one.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	done := make(chan error)
+// adoptOrphans makes this process the parent of those that the runtime leaves behind,
+// and has the reaper report the exit of every child.
+func adoptOrphans() error {
+	children := make(chan os.Signal, 1)
+	signal.Notify(children, unix.SIGCHLD)
 	go func() {
-		runtime.LockOSThread()
-		err := unix.Unshare(unix.CLONE_FS)
-		if err == nil {
-			err = unix.Chroot(".")
+		for range children {
+			_ = reaper.Reap() // The next signal tries again.
 		}
-		cgroups.Mode()
-		done <- os.NewSyscallError("hide cgroups", err)
 	}()
-	err := <-done
-	if err == nil && cgroups.Mode() != cgroups.Unavailable {
-		return errors.New("hide cgroups: containerd has looked for them already, or looks more than once")
-	}
-	return err
-}
-
-// lifecycle starts shims, and cleans up after those that died.
-type lifecycle struct{ shim.Shim }
-
-// Stop also kills the processes that runc cannot find without a cgroup.
-func (l lifecycle) Stop(ctx context.Context, id string) (shim.StopStatus, error) {
-	bundle, err := os.Getwd()
-	if err == nil {
-		kill, cancel := context.WithTimeout(ctx, killTimeout)
-		defer cancel()
-		err = proctree.KillRootedAt(kill, filepath.Join(filepath.Dir(bundle), id, "rootfs"))
-	}
-	if err != nil && !errors.Is(err, os.ErrNotExist) {
-		log.G(ctx).WithError(err).Warn("kill the container's processes")
-	}
-	return l.Shim.Stop(ctx, id)
+	runc.Monitor = reaper.Default
+	return os.NewSyscallError("prctl", unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 }
