@@ -40,10 +40,18 @@ func TestTheStepsOfAPodsSync(t *testing.T) {
 	r := relies(t, kelpsKubelet+"isolated.go", "each sync asks whether the pod's cgroup exists, before it makes the pod's folders and its sandbox")
 	r.in(kubelet, "Kubelet.SyncPod").has("kl.containerManager.NewPodContainerManager()", "if !pcm.Exists(pod) &&", "kl.makePodDataDirs(pod)", "kl.containerRuntime.SyncPod(")
 
-	r = relies(t, kelpsKubelet+"mountwait.go", "a sync has a pods' manager of its own, and asks it before it looks for the volumes, which it then does every 300 ms")
-	r.in(kubelet, "Kubelet.SyncPod").has("kl.containerManager.NewPodContainerManager()", "pcm.Exists(pod)", "kl.volumeManager.WaitForAttachAndMount(")
-	r.in(kubelet+"/volumemanager", "podAttachAndMountRetryInterval").has("300 * time.Millisecond")
-	r.in(kubelet, "Kubelet.makePodDataDirs").has("os.MkdirAll(kl.getPodVolumesDir(uid), 0750)")
+	r = relies(t, kelpsKubelet+"mountwait.go", "each of the volume manager's loops makes this call once, at the start of a pass, and then sleeps for a time that is in a field")
+	const volumes = kubelet + "/volumemanager"
+	r.in(kubelet, "NewMainKubelet").has("klet.volumeManager = volumemanager.NewVolumeManager(", "range kubeDeps.Options")
+	r.in(kubelet, "Kubelet.SyncPod").has("kl.volumeManager.WaitForAttachAndMount(")
+	r.in(volumes, "podAttachAndMountRetryInterval").has("300 * time.Millisecond")
+	r.in(volumes, "reconcilerLoopSleepPeriod").has("100 * time.Millisecond")
+	r.in(volumes+"/populator", "desiredStateOfWorldPopulator.Run").has("wait.UntilWithContext(ctx, dswp.populatorLoop, dswp.loopSleepDuration)")
+	r.in(volumes+"/populator", "desiredStateOfWorldPopulator.populatorLoop").has("dswp.findAndAddNewPods(ctx)", "dswp.findAndRemoveDeletedPods(")
+	r.in(volumes+"/populator", "desiredStateOfWorldPopulator.findAndAddNewPods").has("{ for _, pod := range dswp.podManager.GetPods() {")
+	r.in(volumes+"/reconciler", "reconciler.Run").has("rc.reconcile(ctx) }, rc.loopSleepDuration,")
+	r.in(volumes+"/reconciler", "reconciler.reconcile").lists(`rc\.(readyToUnmount)\(`, "readyToUnmount")
+	r.in(volumes+"/reconciler", "reconciler.readyToUnmount").has("{ if !rc.populatorHasAddedPods() {")
 }
 
 func TestTheKubeletsSourcesOfPods(t *testing.T) {

@@ -166,7 +166,7 @@ func standIn(ctx context.Context, n *plan.Node, s *options.KubeletServer, deps *
 	}
 	listContainers(deps, n)
 	offerDevices(deps, n.Config.DeviceUnits())
-	awaitMountsClosely(deps, s.RootDirectory)
+	mountPromptly(deps)
 	describeIsolatedPods(deps)
 	prepareForShutdown(deps)
 }

@@ -2,13 +2,10 @@ package kubelet
 
 import (
 	"maps"
-	"os"
-	"path/filepath"
 	"reflect"
 	"slices"
 	"testing"
 
-	corev1 "k8s.io/api/core/v1"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/kubernetes/cmd/kubelet/app"
 	"k8s.io/kubernetes/cmd/kubelet/app/options"
@@ -16,8 +13,6 @@ import (
 	"k8s.io/kubernetes/pkg/kubelet/cm"
 	"k8s.io/kubernetes/pkg/util/oom"
 	"k8s.io/kubernetes/pkg/volume"
-	volumeutil "k8s.io/kubernetes/pkg/volume/util"
-	utilstrings "k8s.io/utils/strings"
 
 	"kelp/internal/contract/config"
 	"kelp/internal/contract/plan"
@@ -92,44 +87,12 @@ func TestPodsAreDescribedWhateverCgroupsTheNodeHas(t *testing.T) {
 		if !ok {
 			t.Fatalf("with %v, the pods' manager is a %T", controllers, pods)
 		}
-		inner := describing.PodContainerManager.(*mountWait).PodContainerManager
+		inner := describing.PodContainerManager
 		if _, twice := inner.(describingPods); twice {
 			t.Errorf("with %v, the manager is wrapped twice", controllers)
 		}
 		if _, partial := inner.(partialPods); partial != slices.Contains(controllers, cgroup.PIDs) {
 			t.Errorf("with %v, the pods' cgroups are left to a %T", controllers, inner)
-		}
-	}
-}
-
-func TestMountSignsAreWhatUpstreamWrites(t *testing.T) {
-	plugins := upstreamPlugins(t)
-	for _, source := range []corev1.VolumeSource{
-		{Projected: &corev1.ProjectedVolumeSource{}}, {ConfigMap: &corev1.ConfigMapVolumeSource{}}, {Secret: &corev1.SecretVolumeSource{}},
-		{DownwardAPI: &corev1.DownwardAPIVolumeSource{}}, {EmptyDir: &corev1.EmptyDirVolumeSource{}},
-	} {
-		v, volumes := corev1.Volume{Name: "v", VolumeSource: source}, t.TempDir()
-		plugin := plugins[slices.IndexFunc(plugins, func(p volume.VolumePlugin) bool { return p.CanSupport(volume.NewSpecFromVolume(&v)) })].GetPluginName()
-		dir := filepath.Join(volumes, utilstrings.EscapeQualifiedName(plugin), v.Name)
-		if err := os.MkdirAll(dir, 0o700); err != nil {
-			t.Fatal(err)
-		}
-		if source.EmptyDir == nil {
-			writer, err := volumeutil.NewAtomicWriter(dir, "test")
-			if err == nil {
-				err = writer.Write(map[string]volumeutil.FileProjection{"key": {Mode: 0o600}}, nil)
-			}
-			if err != nil {
-				t.Fatal(err)
-			}
-		}
-		signs := mountSigns(&corev1.Pod{Spec: corev1.PodSpec{
-			Volumes: []corev1.Volume{v}, Containers: []corev1.Container{{VolumeMounts: []corev1.VolumeMount{{Name: v.Name}}}},
-		}})
-		if len(signs) != 1 {
-			t.Fatalf("%s has the signs %q", plugin, signs)
-		} else if _, err := os.Lstat(filepath.Join(volumes, signs[0])); err != nil {
-			t.Errorf("each pod with a volume of %s would wait for a sign that never comes: %v", plugin, err)
 		}
 	}
 }

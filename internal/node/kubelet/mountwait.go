@@ -2,92 +2,120 @@ package kubelet
 
 import (
 	"context"
-	"os"
-	"path/filepath"
-	"slices"
-	"sync"
+	"fmt"
+	"reflect"
 	"time"
+	"unsafe"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/kubernetes/pkg/kubelet"
-	"k8s.io/kubernetes/pkg/kubelet/cm"
+	"k8s.io/kubernetes/pkg/kubelet/volumemanager"
+	"k8s.io/kubernetes/pkg/kubelet/volumemanager/populator"
 	volumeutil "k8s.io/kubernetes/pkg/volume/util"
 )
 
-// awaitMountsClosely starts a pod sooner. Upstream looks for a new pod's volumes
-// once, before they can be there, and then only every 300 ms, though they take
-// about 100. So kelp puts off that first look until they are on disk. The look
-// still decides, so a wrong guess costs only time.
-func awaitMountsClosely(deps *kubelet.Dependencies, kubeletRoot string) {
-	wrapManager(deps, func(upstream cm.ContainerManager) cm.ContainerManager {
-		return mountWaitManager{upstream, filepath.Join(kubeletRoot, "pods")}
+const (
+	// These are upstream's: how often its loops run, and how often a pod looks for its volumes.
+	volumePeriod, mountPeriod = 100 * time.Millisecond, 300 * time.Millisecond
+	// emptyPeriod is how often the loops run on a node without pods.
+	emptyPeriod = time.Second
+)
+
+// mountPromptly mounts a new pod's volumes at once. Upstream has one loop that notices the
+// pod, a second that mounts, and a third in which the pod waits, and each sleeps for a fixed time.
+// kelp takes the sleeps out of the first two, and has them wait in calls that they make once a pass.
+func mountPromptly(deps *kubelet.Dependencies) {
+	deps.Options = append(deps.Options, func(k *kubelet.Kubelet) {
+		manager := private[volumemanager.VolumeManager](k, "volumeManager")
+		*manager = newPromptMounts(*manager)
 	})
 }
 
-type mountWaitManager struct {
-	cm.ContainerManager
-	pods string
+type promptMounts struct {
+	volumemanager.VolumeManager
+	// newPod wakes the first loop, and populated the second.
+	newPod, populated wakeup
 }
 
-func (m mountWaitManager) NewPodContainerManager() cm.PodContainerManager {
-	return &mountWait{PodContainerManager: m.ContainerManager.NewPodContainerManager(), pods: m.pods}
-}
+func newPromptMounts(upstream volumemanager.VolumeManager) *promptMounts {
+	m := &promptMounts{upstream, make(wakeup, 1), make(wakeup, 1)}
+	first := field(upstream, "desiredStateOfWorldPopulator").Interface()
+	pods := private[populator.PodManager](first, "podManager")
+	*pods = &pacedPods{PodManager: *pods, mounts: m}
 
-// A mountWait lasts for one sync of one pod.
-type mountWait struct {
-	cm.PodContainerManager
-	pods string
-	once sync.Once
-}
-
-// Exists is the last call of a sync, before that look, that reaches kelp.
-func (w *mountWait) Exists(pod *corev1.Pod) bool {
-	w.once.Do(func() {
-		const step, upstreamStep = 5 * time.Millisecond, 300 * time.Millisecond
-		volumes := filepath.Join(w.pods, string(pod.UID), "volumes")
-		signs := mountSigns(pod)
-		mounted := func(context.Context) (bool, error) {
-			signs = slices.DeleteFunc(signs, func(sign string) bool {
-				_, err := os.Lstat(filepath.Join(volumes, sign))
-				return err == nil
-			})
-			return len(signs) == 0, nil
-		}
-		// The kubelet makes this folder next; a volume would make it with a wider mode.
-		if done, _ := mounted(context.Background()); done || os.MkdirAll(volumes, 0o750) != nil {
-			return
-		}
-		if wait.PollUntilContextTimeout(context.Background(), step, upstreamStep, false, mounted) == nil {
-			time.Sleep(step) // for the kubelet to take note
-		}
-	})
-	return w.PodContainerManager.Exists(pod)
-}
-
-// mountSigns are the paths that appear as the pod's volumes become ready. There
-// are none if one of them is of a kind that gives no sign.
-func mountSigns(pod *corev1.Pod) (signs []string) {
-	used, devices, _ := volumeutil.GetPodVolumeNames(pod, false)
-	for _, v := range pod.Spec.Volumes {
-		plugin, last := "", "..data"
-		switch {
-		case !used.Has(v.Name) && !devices.Has(v.Name):
-			continue
-		case v.Projected != nil:
-			plugin = "projected"
-		case v.ConfigMap != nil:
-			plugin = "configmap"
-		case v.Secret != nil:
-			plugin = "secret"
-		case v.DownwardAPI != nil:
-			plugin = "downward-api"
-		case v.EmptyDir != nil:
-			plugin, last = "empty-dir", ""
-		default:
-			return nil
-		}
-		signs = append(signs, filepath.Join("kubernetes.io~"+plugin, v.Name, last))
+	second := field(upstream, "reconciler").Interface()
+	hasAddedPods := private[func() bool](second, "populatorHasAddedPods")
+	ask := *hasAddedPods
+	*hasAddedPods = func() bool {
+		m.populated.await(emptyPeriod) // The first loop may hang in a call to the API.
+		return ask()
 	}
-	return signs
+	for _, loop := range []any{first, second} {
+		*private[time.Duration](loop, "loopSleepDuration") = time.Nanosecond
+	}
+	return m
 }
+
+// pacedPods is what the first loop asks at the start of each pass, and so after the one before.
+type pacedPods struct {
+	populator.PodManager
+	mounts *promptMounts
+	// period is the time from one pass to the next.
+	period time.Duration
+}
+
+func (p *pacedPods) GetPods() []*corev1.Pod {
+	p.mounts.populated.send()
+	p.mounts.newPod.await(p.period)
+	pods := p.PodManager.GetPods()
+	if p.period = volumePeriod; len(pods) == 0 {
+		p.period = emptyPeriod
+	}
+	return pods
+}
+
+// WaitForAttachAndMount puts off upstream's first look until the volumes are there,
+// or until it would look again. That look still decides.
+func (m *promptMounts) WaitForAttachAndMount(ctx context.Context, pod *corev1.Pod) error {
+	mounts, devices, _ := volumeutil.GetPodVolumeNames(pod, false)
+	missing := func() bool {
+		return len(m.GetMountedVolumesForPod(volumeutil.GetUniquePodName(pod))) < len(mounts.Union(devices))
+	}
+	if missing() {
+		m.newPod.send()
+		// The pauses grow, since a hundred pods may be waiting.
+		for began := time.Now(); missing() && ctx.Err() == nil && time.Since(began) < mountPeriod; {
+			time.Sleep(time.Millisecond + time.Since(began)/8)
+		}
+	}
+	return m.VolumeManager.WaitForAttachAndMount(ctx, pod)
+}
+
+// A wakeup holds at most one signal.
+type wakeup chan struct{}
+
+func (w wakeup) send() {
+	select {
+	case w <- struct{}{}:
+	default:
+	}
+}
+
+func (w wakeup) await(limit time.Duration) {
+	select {
+	case <-w:
+	case <-time.After(limit):
+	}
+}
+
+// field returns an unexported field of the struct to which object points. It panics if
+// upstream has renamed the field, so no node starts with such a version.
+func field(object any, name string) reflect.Value {
+	f := reflect.ValueOf(object).Elem().FieldByName(name)
+	if !f.IsValid() {
+		panic(fmt.Sprintf("%T has no field %s", object, name))
+	}
+	return reflect.NewAt(f.Type(), unsafe.Pointer(f.UnsafeAddr())).Elem()
+}
+
+func private[T any](object any, name string) *T { return field(object, name).Addr().Interface().(*T) }
