@@ -5,7 +5,6 @@ import "testing"
 const (
 	containerd = "github.com/containerd/containerd/v2/"
 	criServer  = containerd + "internal/cri/server"
-	runcShim   = containerd + "cmd/containerd-shim-runc-v2/"
 
 	kelpsContainerd = "internal/node/containerd/"
 	kelpsRuntime    = "internal/node/runtime/"
@@ -54,17 +53,19 @@ func TestTheStartOfASandbox(t *testing.T) {
 	}
 }
 
-func TestTheRuncShim(t *testing.T) {
-	r := relies(t, kelpsRuntime+"shim/shim.go", "the shim watches a container for OOM kills only if it finds its cgroup, and goes by cgroups.Mode for that")
-	r.in(runcShim+"runc", "loadProcessCgroup").has("if cgroups.Mode() == cgroups.Unified {", "} else {", "cgroup1.Load(")
-	create := r.in(runcShim+"task", "service.Create")
-	create.has("switch cg := container.Cgroup().(type) {", "case cgroup1.Cgroup:", "cg1oom.Add(", "case *cgroupsv2.Manager:", "cg2oom.Add(")
-	create.between("runc.NewContainer(", "switch cg :=").lacks("oom")
+func TestRunningContainers(t *testing.T) {
+	r := relies(t, kelpsContainerd+"task", "CRI needs no event of a task but an OOM kill, since it waits for each exit")
+	r.in(criServer, "criService.Run").lists(`topic..("[^"]+")`, `"/tasks/oom"`, `"/images/"`)
+	r.in(criServer, "criService.StartContainer").has("exitCh, err := task.Wait(", "c.startContainerExitMonitor(")
+
+	r = relies(t, kelpsContainerd+"task/manager.go", "containerd leaves a link among its bundles alone, and CRI looks for a container's root there")
+	r.in(containerd+"core/runtime/v2", "ShimManager.loadShims").has("if !sd.IsDir() { continue }")
+	r.in(criServer, "criService.findContainerTaskRootfs").has(`string(plugins.RuntimePluginV2) + ".task"`)
 
 	r = relies(t, kelpsContainerd+"tasks.go", "CRI finds in a container's figures that it was killed for its memory")
 	r.in(criServer, "criService.oomMetricsEventOccurred").has("GetMemoryOomControl().GetOomKill() > 0", "GetMemoryEvents().GetOomKill() > 0")
 
-	r = relies(t, kelpsRuntime+"shim/cpus.go", "runc widens a process's affinity as it starts it, and not for an exec that has an initial one")
+	r = relies(t, kelpsRuntime+"shim/container.go", "runc widens a process's affinity as it starts it, and not for an exec that has an initial one")
 	const runc = "github.com/opencontainers/runc/libcontainer"
 	r.in(runc, "initProcess.start").has("tryResetCPUAffinity(")
 	r.in(runc, "setnsProcess.setFinalCPUAffinity").has("aff.Initial == nil", "tryResetCPUAffinity(")

@@ -48,6 +48,7 @@ func (m *Manager) fit(c *shim.Container, config *specs.Spec, opts runtime.Create
 	}
 	c.DirectSockets = direct.Asks(config)
 	spec.AllowPing(config, m.ids)
+	spec.NarrowSandbox(config)
 	spec.LowerVersion(config)
 	return spec.Write(c.Bundle, config)
 }

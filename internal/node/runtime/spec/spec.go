@@ -60,6 +60,14 @@ func Namespace(s *specs.Spec, kind specs.LinuxNamespaceType) *specs.LinuxNamespa
 	return &s.Linux.Namespaces[i]
 }
 
+// NarrowSandbox leaves a pause container the system calls of the node's own architecture,
+// which is its program's. The runtime takes longer to compile the others than to do all else.
+func NarrowSandbox(s *specs.Spec) {
+	if IsSandbox(s) && s.Linux.Seccomp != nil {
+		s.Linux.Seccomp.Architectures = nil
+	}
+}
+
 // LowerVersion claims a version of the format that every runtime knows. Later
 // ones only add fields, but crun before 1.14.3 refuses them.
 func LowerVersion(s *specs.Spec) { s.Version = "1.0.2" }
