@@ -46,7 +46,7 @@ func (m *Manager) fit(c *shim.Container, config *specs.Spec, opts runtime.Create
 	if err := m.fitLimits(c, config); err != nil {
 		return err
 	}
-	c.DirectSockets = direct.Asks(config)
+	c.Pause, c.DirectSockets = spec.IsSandbox(config), direct.Asks(config)
 	spec.AllowPing(config, m.ids)
 	spec.NarrowSandbox(config)
 	spec.LowerVersion(config)

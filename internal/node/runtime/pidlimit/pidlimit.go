@@ -125,7 +125,7 @@ func (l Limits) PIDMax(s *specs.Spec) uint64 {
 }
 
 // SetPIDMax sets a result of PIDMax, from a shim. pid is the container's first process, which must not have
-// started its program yet: that could otherwise reach the node's files through the process that joins it here.
+// started a program of the pod's yet: that could otherwise reach the node's files through the process that joins it here.
 func SetPIDMax(pid int, pidMax uint64) error {
 	if pidMax == 0 {
 		return nil

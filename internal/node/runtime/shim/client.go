@@ -15,6 +15,9 @@ import (
 type Container struct {
 	ID, Bundle string
 	Stdio      Stdio
+	// Pause is set for a pod's pause container. Its program is kelp's and need not wait
+	// for anything, so one run of the runtime both creates and starts it.
+	Pause bool
 	// IOUID and IOGID own the pipes of its processes.
 	IOUID, IOGID int
 	// MaxProcesses is the RLIMIT_NPROC of the commands that are run in it.

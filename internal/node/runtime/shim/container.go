@@ -57,7 +57,12 @@ func (p *pod) create(ctx context.Context, config Container) (_ int, err error) {
 	c.first, err = launch(c, c.Stdio, pidFile, func(io runc.IO, console runc.ConsoleSocket) error {
 		return p.run("create", c, "", func(r *runc.Runc) error {
 			// A user may have only 200 keys, and each container would take one for its keyring.
-			return r.Create(ctx, c.ID, c.Bundle, &runc.CreateOpts{IO: io, ConsoleSocket: console, PidFile: pidFile, NoNewKeyring: true})
+			options := &runc.CreateOpts{IO: io, ConsoleSocket: console, PidFile: pidFile, NoNewKeyring: true, Detach: c.Pause}
+			if c.Pause {
+				_, err := r.Run(ctx, c.ID, c.Bundle, options)
+				return err
+			}
+			return r.Create(ctx, c.ID, c.Bundle, options)
 		})
 	})
 	if err != nil {
@@ -82,8 +87,10 @@ func (p *pod) create(ctx context.Context, config Container) (_ int, err error) {
 func (p *pod) start(ctx context.Context, c *container) error {
 	p.changing.Lock()
 	defer p.changing.Unlock()
-	if err := p.run("start", c, "", func(r *runc.Runc) error { return r.Start(ctx, c.ID) }); err != nil {
-		return err
+	if !c.Pause {
+		if err := p.run("start", c, "", func(r *runc.Runc) error { return r.Start(ctx, c.ID) }); err != nil {
+			return err
+		}
 	}
 	c.started = true
 	return nil

@@ -60,10 +60,15 @@ func Namespace(s *specs.Spec, kind specs.LinuxNamespaceType) *specs.LinuxNamespa
 	return &s.Linux.Namespaces[i]
 }
 
-// NarrowSandbox leaves a pause container the system calls of the node's own architecture,
-// which is its program's. The runtime takes longer to compile the others than to do all else.
+// NarrowSandbox takes from a pause container what its program has no use for: the mounts that
+// the runtime itself does not need, and the system calls of other architectures. The runtime
+// would take longer to compile the filter for those than to do all else.
 func NarrowSandbox(s *specs.Spec) {
-	if IsSandbox(s) && s.Linux.Seccomp != nil {
+	if !IsSandbox(s) {
+		return
+	}
+	s.Mounts = slices.DeleteFunc(s.Mounts, func(m specs.Mount) bool { return m.Destination != "/proc" && m.Destination != "/dev" })
+	if s.Linux.Seccomp != nil {
 		s.Linux.Seccomp.Architectures = nil
 	}
 }
