@@ -161,7 +161,8 @@ func (c Client) Exec(ctx context.Context, t Target, process []byte, stdio Stdio)
 	return c.run(ctx, request{Op: opExec, Target: t, Process: process, Stdio: &stdio})
 }
 
-// Wait returns once the process has ended. A container's other processes have then ended too.
+// Wait returns once the process has ended. A container's other processes have then
+// ended too, and its output has been read.
 func (c Client) Wait(ctx context.Context, t Target) (Exit, error) {
 	answer, err := c.do(ctx, request{Op: opWait, Target: t})
 	return answer.Exit, err

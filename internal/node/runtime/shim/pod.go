@@ -71,7 +71,10 @@ func (p *pod) answerFor(ctx context.Context, r request) (answer reply, err error
 	case opExec:
 		answer.PID, err = p.exec(ctx, c, r.Target.Exec, r.Process, *r.Stdio)
 	case opWait:
-		<-process.ended
+		// A new containerd would not read the output of a container that it finds stopped.
+		if <-process.ended; about.Exec == "" {
+			process.streams.drain()
+		}
 		answer.Exit = process.exit
 	case opSignal:
 		err = process.signal(unix.Signal(r.Signal))
@@ -122,7 +125,7 @@ func (p *pod) list() (all []Created) {
 	defer p.changing.Unlock()
 	for _, c := range p.all() {
 		created := Created{Container: c.Container, PID: c.first.pid, Started: c.started}
-		if c.first.hasEnded() {
+		if c.first.hasEnded() && isClosed(c.first.streams.drained) {
 			created.Exit = &c.first.exit
 		}
 		all = append(all, created)

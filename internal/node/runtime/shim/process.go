@@ -76,9 +76,11 @@ func (p *process) await(cleanUp func()) {
 	_ = p.handle.Release()
 }
 
-func (p *process) hasEnded() bool {
+func (p *process) hasEnded() bool { return isClosed(p.ended) }
+
+func isClosed(c <-chan struct{}) bool {
 	select {
-	case <-p.ended:
+	case <-c:
 		return true
 	default:
 		return false

@@ -29,11 +29,13 @@ type streams struct {
 	stdin   *os.File
 	all     []io.Closer
 	outputs sync.WaitGroup
+	// drained is closed once the output has ended, and containerd has read it all.
+	drained chan struct{}
 }
 
 // connect calls start with the pipes or the socket for a terminal, and then begins to copy.
 func connect(stdio Stdio, uid, gid int, start func(runc.IO, runc.ConsoleSocket) error) (*streams, error) {
-	s := new(streams)
+	s := &streams{drained: make(chan struct{})}
 	attach := s.attachPipes
 	if stdio.Terminal {
 		attach = s.attachTerminal
@@ -58,6 +60,10 @@ func connect(stdio Stdio, uid, gid int, start func(runc.IO, runc.ConsoleSocket) 
 	}
 	s.copyOutput(stdout, ends.stdout)
 	s.copyOutput(stderr, ends.stderr)
+	go func() {
+		s.outputs.Wait()
+		close(s.drained)
+	}()
 	return s, nil
 }
 
@@ -165,8 +171,21 @@ func (s *streams) copyOutput(fifo *os.File, from io.Reader) {
 	}
 	s.outputs.Go(func() {
 		_, _ = io.Copy(fifo, from) // A terminal ends with an error.
+		// If containerd is away, the kernel would drop what is left in a FIFO that no one holds.
+		for pause := 100 * time.Microsecond; hasData(fifo); pause = min(2*pause, 100*time.Millisecond) {
+			time.Sleep(pause)
+		}
 		fifo.Close()
 	})
+}
+
+// hasData is false for a FIFO that has been closed.
+func hasData(fifo *os.File) bool {
+	var unread int
+	if raw, err := fifo.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { unread, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ) })
+	}
+	return unread > 0
 }
 
 func (s *streams) resize(width, height uint16) error {
@@ -190,17 +209,15 @@ func (s *streams) processEnded() {
 	}
 }
 
-// finish closes the streams once the output is copied.
-func (s *streams) finish() {
-	copied := make(chan struct{})
-	go func() {
-		s.outputs.Wait()
-		close(copied)
-	}()
+func (s *streams) drain() {
 	select {
-	case <-copied:
+	case <-s.drained:
 	case <-time.After(drainTimeout):
 	}
+}
+
+func (s *streams) finish() {
+	s.drain()
 	s.close()
 }
 
