@@ -154,19 +154,5 @@ func (l *lab) onNewClusters(ctx context.Context, sites []*site, name string, wor
 
 // together calls f for all sites at once.
 func together(sites []*site, f func(*site) error) error {
-	return concurrently(len(sites), func(i int) error { return inTurn(sites[i:i+1], 0, f) })
-}
-
-func retry(ctx context.Context, try func() error) error {
-	ctx, cancel := context.WithTimeout(ctx, kube.Patience)
-	defer cancel()
-	for {
-		err := try()
-		if err == nil {
-			return nil
-		}
-		if ended := harness.Sleep(ctx, 50*time.Millisecond); ended != nil {
-			return errors.Join(ended, err)
-		}
-	}
+	return kube.Concurrently(len(sites), func(i int) error { return inTurn(sites[i:i+1], 0, f) })
 }

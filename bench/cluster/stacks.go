@@ -127,7 +127,7 @@ func (s *stockStack) up(ctx context.Context, cluster string) (*typedcorev1.CoreV
 		err := cmd.Wait()
 		cancel(fmt.Errorf("the stock stack ended (%v): %s", err, &log))
 	}()
-	if err := retry(ctx, func() error { return api.RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error() }); err != nil {
+	if err := kube.Retry(ctx, func() error { return api.RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error() }); err != nil {
 		return nil, err
 	}
 	_, err = io.WriteString(s.input, "ready\n")

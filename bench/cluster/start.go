@@ -83,7 +83,7 @@ func (l *lab) fetchPage(ctx context.Context, s *site, cluster string) (time.Dura
 		return 0, err
 	}
 	services := s.api.Services(metav1.NamespaceDefault)
-	if err := errors.Join(create(ctx, services, service), create(ctx, s.pods(), server), create(ctx, s.pods(), client)); err != nil {
+	if err := errors.Join(kube.Create(ctx, services, service), kube.Create(ctx, s.pods(), server), kube.Create(ctx, s.pods(), client)); err != nil {
 		return 0, err
 	}
 	conn, err := bell.Accept()
@@ -97,14 +97,4 @@ const pageName = "page"
 
 func (s *site) clearPage(ctx context.Context) error {
 	return errors.Join(s.api.Services(metav1.NamespaceDefault).Delete(ctx, pageName, metav1.DeleteOptions{}), kube.Clear(ctx, s.pods()))
-}
-
-// create tries until the cluster admits the object.
-func create[T any](ctx context.Context, client interface {
-	Create(context.Context, T, metav1.CreateOptions) (T, error)
-}, object T) error {
-	return retry(ctx, func() error {
-		_, err := client.Create(ctx, object, metav1.CreateOptions{})
-		return err
-	})
 }

@@ -7,12 +7,9 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/tools/cache"
-	watchtools "k8s.io/client-go/tools/watch"
 
 	"kelp/bench/kube"
 	"kelp/test/images"
@@ -119,39 +116,8 @@ func (l *lab) runBursts(ctx context.Context, s *site, added func() (float64, err
 
 // runPods creates pods, and times them until all are Ready.
 func (l *lab) runPods(ctx context.Context, s *site, count int) (time.Duration, error) {
-	ctx, cancel := context.WithTimeout(ctx, kube.Patience)
-	defer cancel()
-	batch := fmt.Sprint(time.Now().UnixNano())
-	// An informer, since the server drops a watch that falls behind.
-	source := cache.NewFilteredListWatchFromClient(s.api.RESTClient(), "pods", metav1.NamespaceDefault, func(o *metav1.ListOptions) { o.LabelSelector = "batch=" + batch })
-	_, informer, changes, _ := watchtools.NewIndexerInformerWatcher(source, &corev1.Pod{})
-	defer changes.Stop()
-	defer context.AfterFunc(ctx, changes.Stop)()
-	if !cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
-		return 0, fmt.Errorf("watch the pods: %w", context.Cause(ctx))
-	}
-	began := time.Now()
-	if err := concurrently(count, func(int) error {
-		return create(ctx, s.pods(), l.pod(metav1.ObjectMeta{GenerateName: "timed-", Labels: map[string]string{"batch": batch}}))
-	}); err != nil {
-		return 0, err
-	}
-	ready := map[string]bool{}
-	for change := range changes.ResultChan() {
-		pod, ok := change.Object.(*corev1.Pod)
-		if !ok {
-			break
-		}
-		for _, c := range pod.Status.Conditions {
-			if c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue {
-				ready[pod.Name] = true
-			}
-		}
-		if len(ready) == count {
-			return time.Since(began), nil
-		}
-	}
-	return 0, fmt.Errorf("%d of %d pods are Ready: %w", len(ready), count, context.Cause(ctx))
+	took, _, err := kube.RunPods(ctx, s.api, count, func(int) *corev1.Pod { return l.pod(metav1.ObjectMeta{GenerateName: "timed-"}) })
+	return took, err
 }
 
 // measureObjects fills each stack with ConfigMaps of 1 kB, once.
@@ -169,8 +135,8 @@ func (l *lab) fill(ctx context.Context, s *site, added func() (float64, error)) 
 	var took time.Duration
 	for _, count := range []int{1000, 10_000} {
 		began := time.Now()
-		if err := concurrently(count-made, func(i int) error {
-			return create(ctx, objects, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(made + i), Labels: label}, Data: data})
+		if err := kube.Concurrently(count-made, func(i int) error {
+			return kube.Create(ctx, objects, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(made + i), Labels: label}, Data: data})
 		}); err != nil {
 			return err
 		}
@@ -192,13 +158,4 @@ func (l *lab) fill(ctx context.Context, s *site, added func() (float64, error)) 
 		}
 	}
 	return nil
-}
-
-func concurrently(count int, f func(int) error) error {
-	var calls errgroup.Group
-	calls.SetLimit(16)
-	for i := range count {
-		calls.Go(func() error { return f(i) })
-	}
-	return calls.Wait()
 }

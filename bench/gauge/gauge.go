@@ -3,11 +3,13 @@
 package gauge
 
 import (
+	"bytes"
 	"fmt"
 	"math"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -39,6 +41,22 @@ func (p Processes) CPUTime() (total time.Duration) {
 				_, _ = fmt.Sscan(string(text), &ran)
 			}
 			total += ran
+		}
+	}
+	return total
+}
+
+// CPUTimeWithChildren is coarser than CPUTime, but includes the programs that the
+// processes have started and waited for.
+func (p Processes) CPUTimeWithChildren() (total time.Duration) {
+	const tick = 10 * time.Millisecond
+	for _, dir := range p {
+		text, _ := os.ReadFile(dir + "/stat")
+		if fields := strings.Fields(string(text[bytes.LastIndexByte(text, ')')+1:])); len(fields) >= 15 {
+			for _, field := range fields[11:15] {
+				ticks, _ := strconv.Atoi(field)
+				total += time.Duration(ticks) * tick
+			}
 		}
 	}
 	return total

@@ -3,6 +3,7 @@ package kube
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -11,6 +12,7 @@ import (
 	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"kelp/bench/harness"
 	"kelp/test/testhost"
 )
 
@@ -36,4 +38,29 @@ func Clear(ctx context.Context, pods typedcorev1.PodInterface) error {
 		left, err := pods.List(ctx, metav1.ListOptions{Limit: 1})
 		return err == nil && len(left.Items) == 0, err
 	})
+}
+
+// Create tries until the cluster admits the object.
+func Create[T any](ctx context.Context, client interface {
+	Create(context.Context, T, metav1.CreateOptions) (T, error)
+}, object T) error {
+	return Retry(ctx, func() error {
+		_, err := client.Create(ctx, object, metav1.CreateOptions{})
+		return err
+	})
+}
+
+// Retry tries until there is no error, for at most Patience.
+func Retry(ctx context.Context, try func() error) error {
+	ctx, cancel := context.WithTimeout(ctx, Patience)
+	defer cancel()
+	for {
+		err := try()
+		if err == nil {
+			return nil
+		}
+		if ended := harness.Sleep(ctx, 50*time.Millisecond); ended != nil {
+			return errors.Join(ended, err)
+		}
+	}
 }
