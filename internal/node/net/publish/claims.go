@@ -48,8 +48,9 @@ func claims(n *plan.Node, in cluster) []claim {
 			service := [2]string{slice.Namespace, slice.Labels[discoveryv1.LabelServiceName]}
 			slicesOf[service] = append(slicesOf[service], slice)
 		}
-		order := seniorities(n, in.services)
-		for _, s := range in.services {
+		services := slices.DeleteFunc(slices.Clone(in.services), func(s *corev1.Service) bool { return !wantsPorts(n, s) })
+		order := seniorities(n, services)
+		for _, s := range services {
 			all = append(all, serviceClaims(n, s, order[s.UID], slicesOf[[2]string{s.Namespace, s.Name}])...)
 		}
 	}
@@ -66,6 +67,11 @@ func claims(n *plan.Node, in cluster) []claim {
 		return cmp.Or(a.since.Compare(b.since), cmp.Compare(a.place, b.place), cmp.Compare(a.ID, b.ID))
 	})
 	return withSpares(slices.CompactFunc(all, func(a, b claim) bool { return a.ID == b.ID }))
+}
+
+// wantsPorts reports whether a Service wants ports of this node.
+func wantsPorts(n *plan.Node, s *corev1.Service) bool {
+	return balances(n, s) || slices.ContainsFunc(s.Spec.Ports, func(p corev1.ServicePort) bool { return p.NodePort != 0 })
 }
 
 func serviceClaims(n *plan.Node, s *corev1.Service, order seniority, endpointSlices []*discoveryv1.EndpointSlice) []claim {

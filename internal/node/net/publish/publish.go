@@ -100,12 +100,14 @@ func run(ctx context.Context, n *plan.Node, client kubernetes.Interface, factory
 	return nil
 }
 
-// matters reports whether a change of object can change a listener. Most pods
-// and endpoints cannot.
+// matters reports whether a change of object can change a listener. Most pods,
+// Services and endpoints cannot.
 func (c *controller) matters(object any) bool {
 	switch o := object.(type) {
 	case *corev1.Pod:
 		return hasHostPorts(c.node, o)
+	case *corev1.Service:
+		return wantsPorts(c.node, o)
 	case *discoveryv1.EndpointSlice:
 		// A Service that is not yet in the cache brings a round of its own.
 		s, err := c.services.Services(o.Namespace).Get(o.Labels[discoveryv1.LabelServiceName])

@@ -85,8 +85,12 @@ func TestOnlySomeChangesBringARound(t *testing.T) {
 	sliceOf := func(service string) *discoveryv1.EndpointSlice {
 		return &discoveryv1.EndpointSlice{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Labels: map[string]string{discoveryv1.LabelServiceName: service}}}
 	}
+	nodePort := balancer(func(s *corev1.Service) { s.Spec.Type = corev1.ServiceTypeNodePort })
+	noNodePort := balancer(func(s *corev1.Service) { s.Spec.Ports[0].NodePort = 0 })
+	inside := balancer(func(s *corev1.Service) { s.Spec.Type, s.Spec.Ports[0].NodePort = corev1.ServiceTypeClusterIP, 0 })
 	c := controller{node: node, services: services.Lister()}
 	for object, want := range map[any]bool{
+		nodePort: true, noNodePort: true, inside: false,
 		local: true, sliceOf("local"): true, sliceOf("web"): false, sliceOf("none"): false,
 		hostPortPod("dns"): true, &corev1.Pod{Spec: corev1.PodSpec{NodeName: node.Name}}: false,
 	} {
