@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"io/fs"
 
@@ -20,15 +21,16 @@ func Pack(w io.Writer, program io.Reader, tree fs.FS) error {
 	}
 	archive := zip.NewWriter(w)
 	archive.SetOffset(offset)
-	archive.RegisterCompressor(zstd.ZipMethodWinZip, func(w io.Writer) (io.WriteCloser, error) {
-		return zstd.NewWriter(w)
-	})
+	encoder, err := zstd.NewWriter(nil)
+	if err != nil {
+		return err
+	}
 	digest := sha256.New()
 	err = fs.WalkDir(tree, ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
 		}
-		return packFile(archive, digest, tree, name)
+		return packFile(archive, encoder, digest, tree, name)
 	})
 	if err != nil {
 		return err
@@ -39,26 +41,31 @@ func Pack(w io.Writer, program io.Reader, tree fs.FS) error {
 	return archive.Close()
 }
 
-func packFile(archive *zip.Writer, digest io.Writer, tree fs.FS, name string) error {
-	in, err := tree.Open(name)
+func packFile(archive *zip.Writer, encoder *zstd.Encoder, digest io.Writer, tree fs.FS, name string) error {
+	info, err := fs.Stat(tree, name)
 	if err != nil {
 		return err
 	}
-	defer in.Close()
-	info, err := in.Stat()
+	content, err := fs.ReadFile(tree, name)
 	if err != nil {
 		return err
 	}
-	header := &zip.FileHeader{Name: name, Method: zstd.ZipMethodWinZip}
+	compressed := compress(encoder, content)
+	const zstdVersion = 63 // of the zip format
+	header := &zip.FileHeader{
+		Name: name, Method: zstd.ZipMethodWinZip, CreatorVersion: zstdVersion, ReaderVersion: zstdVersion,
+		CRC32: crc32.ChecksumIEEE(content), UncompressedSize64: uint64(len(content)), CompressedSize64: uint64(len(compressed)),
+	}
 	header.SetMode(0o644)
 	if info.Mode()&0o100 != 0 {
 		header.SetMode(0o755)
 	}
-	out, err := archive.CreateHeader(header)
+	out, err := archive.CreateRaw(header)
 	if err != nil {
 		return err
 	}
-	_, _ = fmt.Fprintf(digest, "%q %o %d\n", name, header.Mode(), info.Size())
-	_, err = io.Copy(io.MultiWriter(out, digest), in)
+	_, _ = fmt.Fprintf(digest, "%q %o %d\n", name, header.Mode(), len(content))
+	_, _ = digest.Write(content)
+	_, err = out.Write(compressed)
 	return err
 }

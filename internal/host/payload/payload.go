@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -16,7 +15,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/klauspost/compress/zstd"
 	"golang.org/x/sync/errgroup"
 
 	"kelp/internal/sys/lockfile"
@@ -54,11 +52,6 @@ func Open(path string) (*Archive, error) {
 	if err != nil {
 		return nil, fmt.Errorf("this kelp file carries no payload (%w): it is cut short, stripped, or was not built by make; copy it again", err)
 	}
-	r.RegisterDecompressor(zstd.ZipMethodWinZip, func(r io.Reader) io.ReadCloser {
-		// Only a bad option makes this fail.
-		d, _ := zstd.NewReader(r)
-		return d.IOReadCloser()
-	})
 	return &Archive{zip: r}, nil
 }
 
@@ -133,10 +126,15 @@ func unpack(ctx context.Context, files []*zip.File, dir string) error {
 	if err := os.Mkdir(partial, 0o700); err != nil {
 		return err
 	}
+	d, err := newDecompressor()
+	if err != nil {
+		return err
+	}
+	defer d.decoder.Close()
 	work, ctx := errgroup.WithContext(ctx)
 	work.SetLimit(8)
 	for _, f := range files {
-		work.Go(func() error { return unpackFile(ctx, f, partial) })
+		work.Go(func() error { return unpackFile(ctx, d, f, partial) })
 	}
 	if err := work.Wait(); err != nil {
 		return err
@@ -152,34 +150,28 @@ func unpack(ctx context.Context, files []*zip.File, dir string) error {
 	return nil
 }
 
-func unpackFile(ctx context.Context, f *zip.File, dir string) error {
+func unpackFile(ctx context.Context, d *decompressor, f *zip.File, dir string) error {
 	if !filepath.IsLocal(f.Name) {
 		return fmt.Errorf("the payload names a file outside it: %q", f.Name)
 	}
 	if err := mkdirAll(dir, filepath.Dir(f.Name)); err != nil {
 		return err
 	}
-	in, err := f.Open()
+	in, err := f.OpenRaw()
 	if err != nil {
 		return damaged(f, err)
 	}
-	defer in.Close()
 	out, err := os.OpenFile(filepath.Join(dir, f.Name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
 	defer out.Close()
-	// The zip reader verifies the checksum at the end of the file.
-	for {
-		if _, err = io.CopyN(out, in, 8<<20); err != nil {
-			break
-		} else if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-	}
+	err = d.copy(ctx, out, in, int64(f.UncompressedSize64))
 	if _, onDisk := errors.AsType[*fs.PathError](err); onDisk {
 		return err
-	} else if err != io.EOF {
+	} else if ctx.Err() != nil {
+		return context.Cause(ctx)
+	} else if err != nil {
 		return damaged(f, err)
 	}
 	return errors.Join(out.Chmod(f.Mode().Perm()), out.Sync(), out.Close())

@@ -2,6 +2,7 @@ package payload
 
 import (
 	"bytes"
+	"io/fs"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -11,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 	"testing/fstest"
+
+	"github.com/klauspost/compress/zstd"
 )
 
 func packed(t *testing.T, content []byte) []byte {
@@ -107,6 +110,49 @@ func TestPruneSparesWhatIsInUse(t *testing.T) {
 	}
 	if _, err := os.Stat(unused.Dir); err == nil {
 		t.Error("an unused payload stayed")
+	}
+}
+
+func TestFilesOfAnyLengthComeOutWhole(t *testing.T) {
+	content := make([]byte, 12*frameSize+1)
+	for i := range content {
+		content[i] = byte(i >> 10 % 251) // No two frames are alike.
+	}
+	for _, size := range []int{0, frameSize - 1, frameSize, frameSize + 1, len(content)} {
+		a, err := open(t, packed(t, content[:size]))
+		if err != nil {
+			t.Fatal(err)
+		}
+		u, err := a.Ensure(t.Context(), t.TempDir(), func() {})
+		if err != nil {
+			t.Fatal(err)
+		}
+		u.Lock.Close()
+		if got, err := os.ReadFile(filepath.Join(u.Dir, "bin/tool")); err != nil || !bytes.Equal(got, content[:size]) {
+			t.Errorf("%d bytes were unpacked wrongly: %v", size, err)
+		}
+		// Any other reader of zip and zstd gets the same.
+		a.zip.RegisterDecompressor(zstd.ZipMethodWinZip, zstd.ZipDecompressor())
+		if got, err := fs.ReadFile(a.zip, "bin/tool"); err != nil || !bytes.Equal(got, content[:size]) {
+			t.Errorf("%d bytes were read wrongly as a stream: %v", size, err)
+		}
+	}
+}
+
+func TestNoDamagedByteOfAFrameGetsThrough(t *testing.T) {
+	content := strings.Repeat("a program ", 10)
+	whole := packed(t, []byte(content))
+	begin := bytes.Index(whole, lengthPrefix)
+	for i := begin; i < begin+bytes.Index(whole[begin:], []byte("PK\x03\x04")); i++ {
+		file := bytes.Clone(whole)
+		file[i] ^= 0xff
+		a, err := open(t, file)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if _, err := a.Ensure(t.Context(), t.TempDir(), func() {}); err == nil || !strings.Contains(err.Error(), "bin/tool is damaged") {
+			t.Errorf("byte %d: %v", i-begin, err)
+		}
 	}
 }
 
