@@ -62,9 +62,9 @@ func tryInside(ids userns.IDs, dir string) (Inside, error) {
 // folder dir, if there is one, and prints the results.
 func RunTrials(ctx context.Context, dir string, out io.Writer) error {
 	inside := Inside{OwnPIDMax: ownsPIDMax()}
-	err := uplink.Probe(ctx)
-	inside.Network = trial(err)
-	_, inside.NetworkFallback = errors.AsType[*uplink.FallbackError](err)
+	// This one mostly waits for the kernel, so the others run meanwhile.
+	network := make(chan error, 1)
+	go func() { network <- uplink.Probe(ctx) }()
 	if dir != "" {
 		if err := os.Chdir(dir); err != nil {
 			return err
@@ -73,6 +73,9 @@ func RunTrials(ctx context.Context, dir string, out io.Writer) error {
 		inside.Sockets = trial(trySpecialFiles())
 		inside.Mounts = trial(tryMounts())
 	}
+	err := <-network
+	inside.Network = trial(err)
+	_, inside.NetworkFallback = errors.AsType[*uplink.FallbackError](err)
 	return insideFormat.Write(out, inside)
 }
 

@@ -1,6 +1,7 @@
 package uplink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -45,10 +46,11 @@ func Probe(context.Context) error {
 		return err
 	}
 	defer g.Close()
-	if err := g.Do(outbound.TryCapture); err != nil {
-		return err
-	}
-	if err := node.Do(transit.TryNodeFeatures); err != nil {
+	// Both spend most of their time waiting for the kernel.
+	captured := make(chan error, 1)
+	go func() { captured <- g.Do(outbound.TryCapture) }()
+	featuresErr := node.Do(transit.TryNodeFeatures)
+	if err := cmp.Or(<-captured, featuresErr); err != nil {
 		return err
 	}
 	if err := g.Intercept(); !errors.Is(err, transit.ErrNoTProxy) {
