@@ -24,6 +24,12 @@ func TestTheAPIServersStart(t *testing.T) {
 		"ClusterRolesToAggregate", "ClusterRoleBindingsToSplit")
 	r.in(kubernetes+"pkg/registry/scheduling/rest", "AddSystemPriorityClasses").lists(`range ([\w.]+)`, "schedulingapiv1.SystemPriorityClasses")
 
+	r = relies(t, kelpsControlPlane+"builtin.go", "a write that comes before admission control is ready looks again every 100 ms")
+	r.in(apiServer+"admission", "Handler.WaitForReady").has("time.After(100 * time.Millisecond)")
+
+	r = relies(t, kelpsControlPlane+"accounts.go", "the controller manager makes its controllers' accounts through its config's client")
+	r.in(kubernetes+"cmd/kube-controller-manager/app", "createClientBuilders").has("clientbuilder.NewDynamicClientBuilder(", "c.Client.CoreV1(),", "metav1.NamespaceSystem)")
+
 	r = relies(t, kelpsControlPlane+"openapi.go", "with SkipOpenAPIInstallation, the server builds no OpenAPI document")
 	r.in(apiServer+"server", "GenericAPIServer.PrepareRun").has("!s.skipOpenAPIInstallation {", ".InstallV2(", "!s.skipOpenAPIInstallation {", ".InstallV3(")
 

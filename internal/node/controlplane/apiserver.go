@@ -81,7 +81,7 @@ func joinRanges(n *plan.Node, pick func(addrs.Family) netip.Prefix) string {
 	return strings.Join(ranges, ",")
 }
 
-func newAPIServer(n *plan.Node, keys keyFiles, admin kubernetes.Interface, store *etcd.Member, c controllers) (run func(context.Context) error, err error) {
+func newAPIServer(n *plan.Node, keys keyFiles, admin kubernetes.Interface, store *etcd.Member, c controllers) (run func(ctx context.Context, isNew bool) error, err error) {
 	o := options.NewServerRunOptions()
 	admission.Register(o.Admission.GenericAdmission, n.Config)
 	admission.KeepDiverted(o.Admission.GenericAdmission)
@@ -95,7 +95,7 @@ func newAPIServer(n *plan.Node, keys keyFiles, admin kubernetes.Interface, store
 	}
 	// The components would log the warnings that they send each other.
 	rest.SetDefaultWarningHandler(rest.NoWarnings{})
-	return func(ctx context.Context) error {
+	return func(ctx context.Context, isNew bool) error {
 		completed, err := o.Complete(ctx)
 		if err != nil {
 			return err
@@ -105,7 +105,7 @@ func newAPIServer(n *plan.Node, keys keyFiles, admin kubernetes.Interface, store
 		}
 		utilfeature.DefaultMutableFeatureGate.AddMetrics()
 		globals.AddMetrics()
-		return serveAPI(ctx, n, admin, completed, c, store.NeverWritten())
+		return serveAPI(ctx, n, admin, completed, c, isNew)
 	}, nil
 }
 
@@ -124,7 +124,7 @@ func serveAPI(ctx context.Context, n *plan.Node, admin kubernetes.Interface, o o
 	generic := config.KubeAPIs.ControlPlane.Generic
 	generic.SkipOpenAPIInstallation = true
 	narrowOpenAPI(config)
-	addHooks := displaceHooks(generic, isNew)
+	addHooks := displaceHooks(generic, n, isNew)
 	finishStreams(&config.Aggregator.GenericConfig.Config)
 	wakeOnWrites(&config.Aggregator.GenericConfig.Config)
 	metrics.Announce(&config.Aggregator.GenericConfig.Config)

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -19,6 +21,9 @@ import (
 	rbacrest "k8s.io/kubernetes/pkg/registry/rbac/rest"
 	schedulingrest "k8s.io/kubernetes/pkg/registry/scheduling/rest"
 	"k8s.io/kubernetes/plugin/pkg/auth/authorizer/rbac/bootstrappolicy"
+
+	"kelp/internal/contract/plan"
+	"kelp/internal/node/controlplane/objects"
 )
 
 // A builtInHook stands in for one of the API server's hooks that create built-in
@@ -31,11 +36,16 @@ type builtInHook struct {
 
 // displaceHooks turns off upstream's hooks in c. The result adds kelp's to the
 // finished server under the same names, so that it is not ready before they end.
-func displaceHooks(c *server.Config, isNew bool) (add func(*server.GenericAPIServer) error) {
+func displaceHooks(c *server.Config, n *plan.Node, isNew bool) (add func(*server.GenericAPIServer) error) {
 	var hooks []builtInHook
 	for _, h := range []builtInHook{
-		{rbacrest.PostStartHookName, rbacv1.GroupName, func(_ context.Context, api kubernetes.Interface) []func() error {
-			return roleSteps(api, isNew)
+		{rbacrest.PostStartHookName, rbacv1.GroupName, func(ctx context.Context, api kubernetes.Interface) []func() error {
+			steps := roleSteps(api, isNew)
+			if !isNew {
+				return steps
+			}
+			// The node starts as soon as it has its rights. After a failure, installBuiltIns tries again.
+			return slices.Insert(steps, staggered, func() error { _ = objects.InstallRBAC(ctx, n, api); return nil })
 		}},
 		{schedulingrest.PostStartHookName, schedulingv1.GroupName, prioritySteps},
 	} {
@@ -53,20 +63,37 @@ func displaceHooks(c *server.Config, isNew bool) (add func(*server.GenericAPISer
 	}
 }
 
+// A write that comes before admission control is ready looks again only every 100 ms.
+// So a hook's first steps start some time apart, and the others once any has succeeded.
+const staggered, staggerBy = 8, 12 * time.Millisecond
+
 func (h builtInHook) run(ctx server.PostStartHookContext) error {
 	api, err := kubernetes.NewForConfig(ctx.LoopbackClientConfig)
 	if err != nil {
 		return err
 	}
-	const atOnce, retryEvery, patience = 8, 100 * time.Millisecond, 30 * time.Second
+	const atOnce, retryEvery, patience = 2 * staggered, 100 * time.Millisecond, 30 * time.Second
 	work, working := errgroup.WithContext(ctx)
 	work.SetLimit(atOnce)
-	for _, step := range h.steps(ctx, api) {
+	succeeded := make(chan struct{})
+	succeed := sync.OnceFunc(func() { close(succeeded) })
+	for i, step := range h.steps(ctx, api) {
+		var turn <-chan time.Time
+		if i < staggered {
+			turn = time.After(staggerBy)
+		}
+		select {
+		case <-turn:
+		case <-succeeded:
+		case <-working.Done():
+		}
 		work.Go(func() error {
 			deadline := time.Now().Add(patience)
 			return wait.PollUntilContextCancel(working, retryEvery, true, func(context.Context) (bool, error) {
 				err := step()
-				if err != nil && time.Now().After(deadline) {
+				if err == nil {
+					succeed()
+				} else if time.Now().After(deadline) {
 					return false, fmt.Errorf("create a built-in object: %w", err)
 				}
 				return err == nil, nil

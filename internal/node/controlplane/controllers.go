@@ -29,7 +29,7 @@ func clientFlags(id nodefs.Identity) config.Flags {
 	}
 }
 
-func newControllerManager(n *plan.Node, keys keyFiles, watches *caches) (run func(context.Context) error, err error) {
+func newControllerManager(n *plan.Node, keys keyFiles, watches *caches) (run func(ctx context.Context, isNew bool) error, err error) {
 	o, err := kcmoptions.NewKubeControllerManagerOptions()
 	if err != nil {
 		return nil, err
@@ -57,9 +57,12 @@ func newControllerManager(n *plan.Node, keys keyFiles, watches *caches) (run fun
 	if err := applyVerbosity(flags); err != nil {
 		return nil, fmt.Errorf("controllerManager.flags.v: %w", err)
 	}
-	return func(ctx context.Context) error {
+	return func(ctx context.Context, isNew bool) error {
 		c, err := o.Config(ctx, known, disabled, aliases)
 		if err != nil {
+			return err
+		}
+		if c.Client, err = withBackgroundAccounts(ctx, c.Kubeconfig, isNew); err != nil {
 			return err
 		}
 		c.Kubeconfig.Wrap(watches.observe)

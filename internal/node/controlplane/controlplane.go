@@ -67,11 +67,12 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 		return err
 	}
 
+	isNew := store.NeverWritten()
 	parts, running := component.NewParts(ctx)
 	parts.Go("etcd", store.Watch)
-	parts.Go("kube-apiserver", apiServer)
+	parts.Go("kube-apiserver", func(ctx context.Context) error { return apiServer(ctx, isNew) })
 	control := func() {
-		parts.Go("kube-controller-manager", controllerManager)
+		parts.Go("kube-controller-manager", func(ctx context.Context) error { return controllerManager(ctx, isNew) })
 		parts.Go("kube-scheduler", func(ctx context.Context) error {
 			if n.Member != nil {
 				parts.Go("absent nodes", presence.Begin(ctx, n.Name, admin).Run)
@@ -95,10 +96,10 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 		} else {
 			control()
 		}
+		parts.Go("node controller", func(ctx context.Context) error { return completeNodes(ctx, n, admin) })
 		if err := installBuiltIns(running, n, admin, &startup); err != nil {
 			return err
 		}
-		parts.Go("node controller", func(ctx context.Context) error { return completeNodes(ctx, n, admin) })
 		parts.Go("built-in objects", func(ctx context.Context) error { return objects.Keep(ctx, n, admin) })
 		parts.Go("DNS Service", func(ctx context.Context) error { return objects.FollowDNSService(ctx, n, admin) })
 		parts.Go("storage classes", func(ctx context.Context) error { return objects.AddPeerClasses(ctx, admin) })

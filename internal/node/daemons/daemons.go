@@ -8,7 +8,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
@@ -111,11 +110,7 @@ func Run(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	parts.Go("port publishing", func(ctx context.Context) error { return publish.Run(ctx, n, api, factory) })
 	parts.Go("mesh", func(ctx context.Context) error { return roster.Run(ctx, n, factory) })
 	parts.Go("kube-proxy", func(ctx context.Context) error {
-		// It would look for its node only once a second.
-		if err := new(client.Startup).Await(ctx, "the node to register", func(ctx context.Context) error {
-			_, err := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{})
-			return err
-		}); err != nil {
+		if err := awaitProxyNeeds(ctx, n, api); err != nil {
 			return err
 		}
 		return proxy(ctx)

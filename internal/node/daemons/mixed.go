@@ -72,7 +72,7 @@ func runMixed(ctx context.Context, n *plan.Node, supervisor *ready.Pipe) error {
 	if err := stayDeleted(ctx, api, n.Name); err != nil {
 		return err
 	}
-	if err := kubelet.SettleLastRun(ctx, &client.Startup{Pipe: supervisor, Patience: mixedDNSPatience}, api, n.Name); err != nil {
+	if err := kubelet.SettleLastRun(ctx, &client.Startup{Pipe: supervisor, Patience: mixedDNSPatience}, api, n); err != nil {
 		return err
 	}
 	if err := mixedapi.CheckVersion(ctx, api); err != nil {

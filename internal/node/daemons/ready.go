@@ -31,29 +31,52 @@ import (
 // caveat: the parts try again, and awaitUsable reports what they still lack.
 func awaitAPI(ctx context.Context, n *plan.Node, api kubernetes.Interface, supervisor *ready.Pipe) error {
 	startup := client.Startup{Pipe: supervisor, Patience: 30 * time.Second}
-	if err := startup.Await(ctx, "the API server", func(ctx context.Context) error {
-		var code int
-		err := api.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).StatusCode(&code).Error()
-		switch {
-		case err == nil || code != 0:
-			return err
-		case n.Role.IsWorker():
-			return fmt.Errorf("no answer; %s", member.MeshHint)
-		}
-		return errors.New("no answer yet")
-	}); err != nil {
-		return err
-	}
-	if err := startup.AwaitOrWarn(ctx, "the node's rights", func(ctx context.Context) error {
+	checkRights := func(ctx context.Context) error {
 		_, err := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
 			return nil
 		}
 		return err
+	}
+	if err := startup.Await(ctx, "the API server", func(ctx context.Context) error {
+		if startsEarly(n) && checkRights(ctx) == nil {
+			return nil
+		}
+		return checkAPI(ctx, n, api)
 	}); err != nil {
 		return err
 	}
-	return kubelet.ForgetLastRun(ctx, &startup, n.Name)
+	if err := startup.AwaitOrWarn(ctx, "the node's rights", checkRights); err != nil {
+		return err
+	}
+	return kubelet.ForgetLastRun(ctx, &startup, n)
+}
+
+// startsEarly reports whether the node starts while the API server still creates the
+// built-in roles. A new cluster gets the node's rights first, and the kubelet needs no role.
+func startsEarly(n *plan.Node) bool { return !n.WasUp && !n.Role.HasJoined() }
+
+func checkAPI(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
+	var code int
+	err := api.Discovery().RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).StatusCode(&code).Error()
+	switch {
+	case err == nil || code != 0:
+		return err
+	case n.Role.IsWorker():
+		return fmt.Errorf("no answer; %s", member.MeshHint)
+	}
+	return errors.New("no answer yet")
+}
+
+// awaitProxyNeeds returns once kube-proxy has its role and its Node. It would look for
+// either only once a second.
+func awaitProxyNeeds(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
+	return new(client.Startup).Await(ctx, "the node to register", func(ctx context.Context) error {
+		if _, err := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{}); err != nil || !startsEarly(n) {
+			return err
+		}
+		return checkAPI(ctx, n, api)
+	})
 }
 
 // awaitUsable reports ready once a pod can run and resolve names, or says what

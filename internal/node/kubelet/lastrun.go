@@ -14,6 +14,7 @@ import (
 	podutil "k8s.io/kubernetes/pkg/api/v1/pod"
 
 	"kelp/internal/contract/nodefs"
+	"kelp/internal/contract/plan"
 	"kelp/internal/node/component/client"
 )
 
@@ -21,18 +22,18 @@ import (
 const booted = nodefs.Run + "/booted"
 
 // ForgetLastRun is SettleLastRun in a cluster of kelp's.
-func ForgetLastRun(ctx context.Context, startup *client.Startup, node string) error {
+func ForgetLastRun(ctx context.Context, startup *client.Startup, n *plan.Node) error {
 	api, err := client.New(nodefs.Kubelet)
 	if err != nil {
 		return err
 	}
-	return SettleLastRun(ctx, startup, api, node)
+	return SettleLastRun(ctx, startup, api, n)
 }
 
 // SettleLastRun tells the API what became of the pods, when the node has just
 // been started and before its kubelet is. None of them runs, so none is ready:
 // kubectl wait and Services would otherwise go by the last run's word.
-func SettleLastRun(ctx context.Context, startup *client.Startup, api kubernetes.Interface, node string) error {
+func SettleLastRun(ctx context.Context, startup *client.Startup, api kubernetes.Interface, n *plan.Node) error {
 	if _, err := os.Stat(booted); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -41,7 +42,7 @@ func SettleLastRun(ctx context.Context, startup *client.Startup, api kubernetes.
 		return err
 	}
 	if err := startup.AwaitOrWarn(ctx, "the last run's pods to be marked", func(ctx context.Context) error {
-		return markPods(ctx, api, node, stop)
+		return markPods(ctx, api, podsOf(n), stop)
 	}); err != nil {
 		return err
 	}
@@ -51,9 +52,19 @@ func SettleLastRun(ctx context.Context, startup *client.Startup, api kubernetes.
 	return os.WriteFile(booted, nil, 0o600)
 }
 
+// podsOf selects the node's pods. A cluster's only API server has just filled its cache,
+// and would take up to 100 ms to make sure that the cache is current.
+func podsOf(n *plan.Node) metav1.ListOptions {
+	options := metav1.ListOptions{FieldSelector: "spec.nodeName=" + n.Name}
+	if !n.Role.HasJoined() && !n.Shared() {
+		options.ResourceVersion = "0"
+	}
+	return options
+}
+
 // markPods fails if another try would mark more pods.
-func markPods(ctx context.Context, api kubernetes.Interface, node string, stop *lastStop) (again error) {
-	pods, err := api.CoreV1().Pods("").List(ctx, metav1.ListOptions{FieldSelector: "spec.nodeName=" + node})
+func markPods(ctx context.Context, api kubernetes.Interface, which metav1.ListOptions, stop *lastStop) (again error) {
+	pods, err := api.CoreV1().Pods("").List(ctx, which)
 	if err != nil {
 		return err
 	}

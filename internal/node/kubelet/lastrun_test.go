@@ -8,6 +8,8 @@ import (
 
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
+
+	"kelp/internal/contract/plan"
 )
 
 func TestMarkingIsTriedAgainUnlessRefused(t *testing.T) {
@@ -30,7 +32,7 @@ func TestMarkingIsTriedAgainUnlessRefused(t *testing.T) {
 			}
 		}))
 		t.Cleanup(server.Close)
-		err := markPods(t.Context(), kubernetes.NewForConfigOrDie(&rest.Config{Host: server.URL}), "kelp", nil)
+		err := markPods(t.Context(), kubernetes.NewForConfigOrDie(&rest.Config{Host: server.URL}), podsOf(&plan.Node{Name: "kelp"}), nil)
 		if (err != nil) != again {
 			t.Errorf("after status %d, the error is %v", code, err)
 		}

@@ -31,7 +31,7 @@ var ApplyOptions = metav1.ApplyOptions{FieldManager: "kelp", Force: true}
 func Install(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
 	gvisor := &nodev1.RuntimeClass{ObjectMeta: metav1.ObjectMeta{Name: config.GVisorHandler}, Handler: config.GVisorHandler}
 	return errors.Join(
-		installRBAC(ctx, n, api),
+		InstallRBAC(ctx, n, api),
 		ensure(ctx, api.RbacV1().ClusterRoles(), metricsReader()),
 		installDNS(ctx, n, api),
 		ensure(ctx, api.NodeV1().RuntimeClasses(), gvisor),

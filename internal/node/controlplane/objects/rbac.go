@@ -42,7 +42,8 @@ func rule(group string, verbs []string, resources ...string) *rbacapply.PolicyRu
 	return rbacapply.PolicyRule().WithAPIGroups(group).WithVerbs(verbs...).WithResources(resources...)
 }
 
-func installRBAC(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
+// InstallRBAC is the part of Install that gives the nodes their rights.
+func InstallRBAC(ctx context.Context, n *plan.Node, api kubernetes.Interface) error {
 	customDNS := rule("", []string{"get", "list", "watch"}, "configmaps").WithResourceNames(nodefs.CustomDNS)
 	err := errors.Join(
 		installRole(ctx, api, nodeRole, nodeRules(), nodefs.NodeAddonsGroup),
