@@ -65,10 +65,11 @@ func newControllerManager(n *plan.Node, keys keyFiles, watches *caches) (run fun
 		if c.Client, err = withBackgroundAccounts(ctx, c.Kubeconfig, isNew); err != nil {
 			return err
 		}
-		c.Kubeconfig.Wrap(watches.observe)
 		if err := deferPolicyStatus(ctx, c); err != nil {
 			return err
 		}
+		// Only now, since a watch that begins before the others would pass for all of them.
+		c.Kubeconfig.Wrap(watches.observe)
 		return kcm.Run(ctx, c.Complete())
 	}, nil
 }
