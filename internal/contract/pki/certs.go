@@ -148,9 +148,10 @@ func (s store) sign(template *x509.Certificate, key crypto.PublicKey, issuer pai
 
 func newKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P256(), rand.Reader) }
 
-func (p pair) certPEM() []byte {
-	return pem.EncodeToMemory(&pem.Block{Type: certBlock, Bytes: p.cert.Raw})
-}
+func (p pair) certPEM() []byte { return CertPEM(p.cert.Raw) }
+
+// CertPEM encodes a certificate that is in DER.
+func CertPEM(der []byte) []byte { return pem.EncodeToMemory(&pem.Block{Type: certBlock, Bytes: der}) }
 
 func keyPEM(key *ecdsa.PrivateKey) []byte {
 	// It fails only for a curve that could not have been parsed or made here.

@@ -3,7 +3,6 @@ package cluster
 import (
 	"cmp"
 	"context"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -160,7 +159,7 @@ func (ms *membership) enrol(ctx context.Context, r *state.Record, cfg config.Con
 
 func (ms *membership) remember(r *state.Record, w member.Welcome) error {
 	r.Joined.Cluster, r.Joined.Index, r.Addresses = w.Cluster, w.Self.Index, w.Addresses
-	ca := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: w.CA})
+	ca := pki.CertPEM(w.CA)
 	// During a rotation a worker has both authorities, unless it has left the cluster meanwhile.
 	isRotating := r.Rotation != nil && ms.firstCert == nil && slices.ContainsFunc(pki.Fingerprints(ca), func(key string) bool { return key == r.Rotation.From || key == r.Rotation.To })
 	if r.Role().IsWorker() && !isRotating || r.CA == nil {

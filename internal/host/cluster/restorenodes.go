@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -13,6 +12,7 @@ import (
 	"time"
 
 	"kelp/internal/contract/config"
+	"kelp/internal/contract/pki"
 	"kelp/internal/contract/snapshot"
 	"kelp/internal/host/probe"
 	"kelp/internal/host/state"
@@ -137,7 +137,7 @@ func decideJoin(c state.Cluster, s *snapshot.Summary, j *Joining, caps probe.Cap
 		return nil, fmt.Errorf("it has no files of a node %q that could join; give --name one of these: %s", c.Name, listOrNone(s.Saved()))
 	}
 	r := new(restoration)
-	ca := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: j.Token.CA})
+	ca := pki.CertPEM(j.Token.CA)
 	if err := r.addJoiner(s, c.Name, c, &state.Joined{Worker: !j.Token.ControlPlane}, ca, caps); err != nil {
 		return nil, err
 	}

@@ -60,12 +60,12 @@ func spread(all limits.CPUs, busy map[int]float64, tenants []*tenant, willing fu
 		}
 		return use
 	}
-	type seat struct {
+	type placement struct {
 		*tenant
 		cpu int
 		use float64
 	}
-	var seats []seat
+	var placements []placement
 	load, used := map[int]float64{}, map[int]float64{}
 	for _, t := range tenants {
 		// The kernel does not say on which of its cores a container has run, so go by how busy each was.
@@ -77,15 +77,15 @@ func spread(all limits.CPUs, busy map[int]float64, tenants []*tenant, willing fu
 			use := t.use * busy[cpu] / sum
 			load[cpu], used[cpu] = load[cpu]+wants(cpu, use), used[cpu]+use
 			if busy[cpu] >= full && use >= active {
-				seats = append(seats, seat{t, cpu, use})
+				placements = append(placements, placement{t, cpu, use})
 			}
 		}
 	}
 	for _, cpu := range all {
 		load[cpu] += foreignWeight * max(busy[cpu]-used[cpu], 0)
 	}
-	slices.SortStableFunc(seats, func(a, b seat) int { return cmp.Compare(b.use, a.use) })
-	for _, s := range seats {
+	slices.SortStableFunc(placements, func(a, b placement) int { return cmp.Compare(b.use, a.use) })
+	for _, s := range placements {
 		best := s.cpu
 		for _, cpu := range all {
 			if load[cpu] < load[best] && !slices.Contains(s.cpus, cpu) {
