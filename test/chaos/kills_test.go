@@ -220,7 +220,7 @@ func (g *game) running() {
 	pod := idlePod(g.podName())
 	pod.Spec.HostUsers = new(g.singleID)
 	g.ann.createPod(pod)
-	time.Sleep(time.Duration(g.random.Float64() * float64(1500*time.Millisecond)))
+	time.Sleep(time.Duration(g.random.Float64() * float64(600*time.Millisecond)))
 	g.strike(g.ann, 0.08, "as a pod starts")
 	g.healAnn()
 	g.ann.runPod(pod.Name)
