@@ -81,12 +81,15 @@ func (m *promptMounts) WaitForAttachAndMount(ctx context.Context, pod *corev1.Po
 	missing := func() bool {
 		return len(m.GetMountedVolumesForPod(volumeutil.GetUniquePodName(pod))) < len(mounts.Union(devices))
 	}
-	if missing() {
-		m.newPod.send()
-		// The pauses grow, since a hundred pods may be waiting.
-		for began := time.Now(); missing() && ctx.Err() == nil && time.Since(began) < mountPeriod; {
-			time.Sleep(time.Millisecond + time.Since(began)/8)
+	// A volume needs one pass to count as attached, and another to be mounted. The
+	// passes and the looks come ever more slowly, since a hundred pods may be waiting.
+	for began, nextPass := time.Now(), time.Duration(0); missing() && ctx.Err() == nil && time.Since(began) < mountPeriod; {
+		waited := time.Since(began)
+		if waited >= nextPass {
+			m.newPod.send()
+			nextPass = 2*waited + time.Millisecond
 		}
+		time.Sleep(time.Millisecond + waited/4)
 	}
 	return m.VolumeManager.WaitForAttachAndMount(ctx, pod)
 }

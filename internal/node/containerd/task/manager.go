@@ -186,7 +186,7 @@ func (m *Manager) Delete(ctx context.Context, id string) (*runtime.Exit, error) 
 		return m.upstream.Delete(ctx, id)
 	}
 	exit, err := t.delete(ctx)
-	if errors.Is(err, shim.ErrNoAnswer) && ctx.Err() == nil {
+	if shimIsGone(err) {
 		m.destroy(ctx, id)
 		exit, err = t.Wait(ctx)
 	}

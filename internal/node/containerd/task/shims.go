@@ -160,8 +160,11 @@ func (s *shims) release(ctx context.Context, p *pod) {
 func (p *pod) stop(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), shimTimeout)
 	defer cancel()
-	if err := p.Shutdown(ctx); err != nil && !errors.Is(err, unix.ECONNREFUSED) {
+	if err := p.Shutdown(ctx); err != nil && !shimIsGone(err) {
 		log.G(ctx).WithError(err).WithField("id", p.id).Warn("stop a pod's shim")
+		if p.process == nil {
+			return
+		}
 	}
 	// A wait takes a thread, so it begins only now.
 	if p.process != nil {

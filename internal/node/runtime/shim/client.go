@@ -80,6 +80,9 @@ type request struct {
 	Signal        int             `json:",omitempty"`
 	All           bool            `json:",omitempty"`
 	Width, Height uint16          `json:",omitempty"`
+
+	// callerGone is closed if the containerd that asked has died.
+	callerGone <-chan struct{}
 }
 
 type reply struct {
@@ -197,7 +200,7 @@ func (c Client) Delete(ctx context.Context, t Target) error {
 	return nil
 }
 
-// List returns the shim's containers, after any that is being created or started.
+// List returns the shim's containers. One that is still being created for an earlier containerd will be undone.
 func (c Client) List(ctx context.Context) ([]Created, error) {
 	answer, err := c.do(ctx, request{Op: opList})
 	return answer.Containers, err

@@ -7,9 +7,10 @@ import (
 	"fmt"
 	"maps"
 	"path/filepath"
-	"runtime"
+	goruntime "runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	runc "github.com/containerd/go-runc"
@@ -31,7 +32,7 @@ type container struct {
 	Container
 	first   *process
 	execs   map[string]*process
-	started bool
+	started atomic.Bool
 	group   *proctree.Group
 	ids     *singleid.Container
 	calls   *intercept.Listener
@@ -41,28 +42,29 @@ type container struct {
 	deleted  bool
 }
 
-func (p *pod) create(ctx context.Context, config Container) (_ int, err error) {
-	p.changing.Lock()
-	defer p.changing.Unlock()
-	c := &container{Container: config, execs: map[string]*process{}}
+func (p *pod) create(ctx context.Context, r request) (_ int, err error) {
+	p.creating.Lock()
+	defer p.creating.Unlock()
+	c := &container{Container: *r.Create, execs: map[string]*process{}}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, p.delete(context.WithoutCancel(ctx), c))
+			c.release() // Even if that failed, since no one will try again.
 		}
 	}()
 	if err := p.takeCalls(ctx, c); err != nil {
 		return 0, err
 	}
 	pidFile := filepath.Join(c.Bundle, "init.pid")
-	c.first, err = launch(c, c.Stdio, pidFile, func(io runc.IO, console runc.ConsoleSocket) error {
-		return p.run("create", c, "", func(r *runc.Runc) error {
+	c.first, err = launch(c, r, c.Stdio, pidFile, func(io runc.IO, console runc.ConsoleSocket) error {
+		return p.runLogged("create", c, "", func(runtime *runc.Runc) error {
 			// A user may have only 200 keys, and each container would take one for its keyring.
 			options := &runc.CreateOpts{IO: io, ConsoleSocket: console, PidFile: pidFile, NoNewKeyring: true, Detach: c.Pause}
 			if c.Pause {
-				_, err := r.Run(ctx, c.ID, c.Bundle, options)
+				_, err := runtime.Run(ctx, c.ID, c.Bundle, options)
 				return err
 			}
-			return r.Create(ctx, c.ID, c.Bundle, options)
+			return runtime.Create(ctx, c.ID, c.Bundle, options)
 		})
 	})
 	if err != nil {
@@ -77,6 +79,8 @@ func (p *pod) create(ctx context.Context, config Container) (_ int, err error) {
 	go c.first.await(func() { c.kill(ctx) })
 	if err != nil {
 		return 0, err
+	} else if isClosed(r.callerGone) {
+		return 0, errCallerGone
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -85,20 +89,19 @@ func (p *pod) create(ctx context.Context, config Container) (_ int, err error) {
 }
 
 func (p *pod) start(ctx context.Context, c *container) error {
-	p.changing.Lock()
-	defer p.changing.Unlock()
 	if !c.Pause {
-		if err := p.run("start", c, "", func(r *runc.Runc) error { return r.Start(ctx, c.ID) }); err != nil {
+		if err := p.run("start", func(r *runc.Runc) error { return r.Start(ctx, c.ID) }); err != nil {
 			return err
 		}
 	}
-	c.started = true
+	c.started.Store(true)
 	return nil
 }
 
-func (p *pod) exec(ctx context.Context, c *container, id string, spec []byte, stdio Stdio) (int, error) {
+func (p *pod) exec(ctx context.Context, c *container, r request) (int, error) {
+	id := r.Target.Exec
 	var command specs.Process
-	if err := json.Unmarshal(spec, &command); err != nil {
+	if err := json.Unmarshal(r.Process, &command); err != nil {
 		return 0, fmt.Errorf("read the process: %w", err)
 	} else if c.first.hasEnded() {
 		return 0, errors.New("cannot exec in a stopped container")
@@ -112,15 +115,15 @@ func (p *pod) exec(ctx context.Context, c *container, id string, spec []byte, st
 	command.ExecCPUAffinity = &specs.CPUAffinity{Initial: cpus.String()}
 	if len(cpus) < len(p.cpus) {
 		// An older crun ignores the affinity in a process's spec, and passes on its own.
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
+		goruntime.LockOSThread()
+		defer goruntime.UnlockOSThread()
 		_ = cpus.ConfineThread(0) // The monitor reports a host on which this fails.
 		defer func() { _ = p.cpus.ConfineThread(0) }()
 	}
 	pidFile := filepath.Join(c.Bundle, id+".pid")
-	process, err := launch(c, stdio, pidFile, func(io runc.IO, console runc.ConsoleSocket) error {
-		return p.run("exec", c, id, func(r *runc.Runc) error {
-			return r.Exec(ctx, c.ID, command, &runc.ExecOpts{IO: io, ConsoleSocket: console, PidFile: pidFile, Detach: true})
+	process, err := launch(c, r, *r.Stdio, pidFile, func(io runc.IO, console runc.ConsoleSocket) error {
+		return p.runLogged("exec", c, id, func(runtime *runc.Runc) error {
+			return runtime.Exec(ctx, c.ID, command, &runc.ExecOpts{IO: io, ConsoleSocket: console, PidFile: pidFile, Detach: true})
 		})
 	})
 	if err != nil {
@@ -145,7 +148,7 @@ func (p *pod) delete(ctx context.Context, c *container) error {
 		c.kill(ctx)
 		c.first.streams.finish()
 	}
-	if err := p.run("delete", c, "", func(r *runc.Runc) error { return r.Delete(ctx, c.ID, &runc.DeleteOpts{Force: true}) }); err != nil {
+	if err := p.run("delete", func(r *runc.Runc) error { return r.Delete(ctx, c.ID, &runc.DeleteOpts{Force: true}) }); err != nil {
 		return err
 	}
 	p.mu.Lock()
@@ -155,13 +158,20 @@ func (p *pod) delete(ctx context.Context, c *container) error {
 	for _, process := range execs {
 		go process.streams.finish() // Its reader may be a containerd that has gone.
 	}
-	if c.group != nil {
+	c.release()
+	return nil
+}
+
+// release lets go of what the shim holds for a container.
+func (c *container) release() {
+	if c.deleted {
+		return
+	} else if c.group != nil {
 		c.group.Close()
 	}
 	c.calls.Close()
 	c.ids.Close()
 	c.deleted = true
-	return nil
 }
 
 func (c *container) kill(ctx context.Context) {

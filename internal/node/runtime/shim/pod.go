@@ -23,8 +23,8 @@ type pod struct {
 	tree    proctree.Tree
 	tracer  tracer.Tracer
 
-	// changing is held while a container is created or started, and guards direct.
-	changing sync.Mutex
+	// creating is held while a container is created, and guards direct.
+	creating sync.Mutex
 	direct   *direct.Pod
 
 	// mu guards containers, and each container's processes.
@@ -41,7 +41,7 @@ func (p *pod) answer(ctx context.Context, r request) (answer reply) {
 	var err error
 	switch r.Op {
 	case opCreate:
-		answer.PID, err = p.create(ctx, *r.Create)
+		answer.PID, err = p.create(ctx, r)
 	case opList:
 		answer.Containers = p.list()
 	case opShutdown:
@@ -69,7 +69,7 @@ func (p *pod) answerFor(ctx context.Context, r request) (answer reply, err error
 	case opStart:
 		err = p.start(ctx, c)
 	case opExec:
-		answer.PID, err = p.exec(ctx, c, r.Target.Exec, r.Process, *r.Stdio)
+		answer.PID, err = p.exec(ctx, c, r)
 	case opWait:
 		// A new containerd would not read the output of a container that it finds stopped.
 		if <-process.ended; about.Exec == "" {
@@ -121,10 +121,8 @@ func (p *pod) all() []*container {
 }
 
 func (p *pod) list() (all []Created) {
-	p.changing.Lock()
-	defer p.changing.Unlock()
 	for _, c := range p.all() {
-		created := Created{Container: c.Container, PID: c.first.pid, Started: c.started}
+		created := Created{Container: c.Container, PID: c.first.pid, Started: c.started.Load()}
 		if c.first.hasEnded() && isClosed(c.first.streams.drained) {
 			created.Exit = &c.first.exit
 		}
@@ -135,7 +133,7 @@ func (p *pod) list() (all []Created) {
 
 // shutdown keeps its lock, so that no container is made before the shim exits.
 func (p *pod) shutdown(ctx context.Context) (err error) {
-	p.changing.Lock()
+	p.creating.Lock()
 	for _, c := range p.all() {
 		err = errors.Join(err, p.delete(ctx, c))
 	}

@@ -23,13 +23,14 @@ type process struct {
 
 // launch calls start to have the runtime start a process, and leave its PID in pidFile.
 // The caller must then call await.
-func launch(c *container, stdio Stdio, pidFile string, start func(runc.IO, runc.ConsoleSocket) error) (*process, error) {
+func launch(c *container, r request, stdio Stdio, pidFile string, start func(runc.IO, runc.ConsoleSocket) error) (*process, error) {
 	p := &process{reaped: make(chan runc.Exit, 1), ended: make(chan struct{})}
 	known := make(chan int, 1)
 	defer close(known)
 	go findExit(reaper.Default.Subscribe(), known, p.reaped)
-	var err error
-	if p.streams, err = connect(stdio, c.IOUID, c.IOGID, start); err != nil {
+	p.streams = &streams{keep: r.Op == opCreate, callerGone: r.callerGone, drained: make(chan struct{})}
+	err := p.streams.connect(stdio, c.IOUID, c.IOGID, start)
+	if err != nil {
 		return nil, err
 	}
 	if p.pid, err = runc.ReadPidFile(pidFile); err == nil {

@@ -3,9 +3,11 @@ package shim
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 
 	runc "github.com/containerd/go-runc"
@@ -19,23 +21,35 @@ func Runtime(path string) *runc.Runc {
 	return &runc.Runc{Command: path, Root: nodefs.ContainerdState + "/runc/k8s.io"}
 }
 
-// run runs one command of the runtime. The runtime's own output may be the container's,
-// so the cause of a failure comes from its log.
-func (p *pod) run(verb string, c *container, exec string, command func(*runc.Runc) error) error {
+// run runs one command of the runtime, which dies if the shim does.
+func (p *pod) run(verb string, command func(*runc.Runc) error) error {
+	// The kernel sends that signal when the parent thread ends, so no other goroutine may end this one.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	r := Runtime(p.runtime)
-	r.Log, r.LogFormat, r.PdeathSignal = filepath.Join(c.Bundle, verb+exec+".log"), runc.JSON, unix.SIGKILL
-	defer os.Remove(r.Log)
-	err := command(r)
-	if err == nil {
-		return nil
+	r.PdeathSignal = unix.SIGKILL
+	if err := command(r); err != nil {
+		return fmt.Errorf("OCI runtime %s failed: %w", verb, err)
 	}
-	cause := err.Error()
-	text, _ := os.ReadFile(r.Log)
-	for line := range bytes.Lines(text) {
-		var entry struct{ Level, Msg string }
-		if json.Unmarshal(line, &entry) == nil && entry.Level == "error" {
-			cause = strings.TrimSpace(entry.Msg)
+	return nil
+}
+
+// runLogged is run for a command whose output is a container's, so that the cause of a failure is in its log.
+func (p *pod) runLogged(verb string, c *container, exec string, command func(*runc.Runc) error) error {
+	return p.run(verb, func(r *runc.Runc) error {
+		r.Log, r.LogFormat = filepath.Join(c.Bundle, verb+exec+".log"), runc.JSON
+		defer os.Remove(r.Log)
+		err := command(r)
+		if err == nil {
+			return nil
 		}
-	}
-	return fmt.Errorf("OCI runtime %s failed: %s", verb, cause)
+		text, _ := os.ReadFile(r.Log)
+		for line := range bytes.Lines(text) {
+			var entry struct{ Level, Msg string }
+			if json.Unmarshal(line, &entry) == nil && entry.Level == "error" {
+				err = errors.New(strings.TrimSpace(entry.Msg))
+			}
+		}
+		return err
+	})
 }

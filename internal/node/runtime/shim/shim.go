@@ -90,6 +90,9 @@ func serve(ctx context.Context, runtime string) error {
 		// If this fails, containerd has gone, and the next one asks what there is.
 		_ = call.Answer(conn, func(r request) (reply, error) {
 			last = r.Op == opShutdown
+			if r.Op == opCreate || r.Op == opExec {
+				r.callerGone = hangUp(conn)
+			}
 			return p.answer(ctx, r), nil
 		})
 		if last {
@@ -97,6 +100,18 @@ func serve(ctx context.Context, runtime string) error {
 		}
 	})
 	return nil
+}
+
+// hangUp returns a channel that is closed once either side has closed conn.
+func hangUp(conn net.Conn) <-chan struct{} {
+	closed := make(chan struct{})
+	go func() {
+		defer close(closed)
+		for err := error(nil); err == nil; {
+			_, err = conn.Read(make([]byte, 1))
+		}
+	}()
+	return closed
 }
 
 // adoptOrphans makes this process the parent of those that the runtime leaves behind,

@@ -14,28 +14,29 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// readerTimeout is how long containerd may take to open a FIFO that it has named.
-	readerTimeout = 30 * time.Second
-	// drainTimeout bounds the wait for a process's last output, which a child may hold open.
-	drainTimeout = 10 * time.Second
-)
+// drainTimeout bounds the wait for a process's last output, which a child may hold open.
+const drainTimeout = 10 * time.Second
+
+var errCallerGone = errors.New("containerd no longer waits for the process")
 
 // streams copy between containerd's FIFOs and a process's pipes or terminal. The shim
 // holds both ends of each FIFO, so that a process never notices that containerd has gone.
 type streams struct {
+	// keep is for a container's output, which the next containerd reads if this one does not.
+	keep       bool
+	callerGone <-chan struct{}
+
 	terminal *console.EpollConsole
 	// stdin is the writing end that keeps the process's input open.
 	stdin   *os.File
 	all     []io.Closer
 	outputs sync.WaitGroup
-	// drained is closed once the output has ended, and containerd has read it all.
+	// drained is closed once the output has ended, and containerd has read all that is kept.
 	drained chan struct{}
 }
 
 // connect calls start with the pipes or the socket for a terminal, and then begins to copy.
-func connect(stdio Stdio, uid, gid int, start func(runc.IO, runc.ConsoleSocket) error) (*streams, error) {
-	s := &streams{drained: make(chan struct{})}
+func (s *streams) connect(stdio Stdio, uid, gid int, start func(runc.IO, runc.ConsoleSocket) error) error {
 	attach := s.attachPipes
 	if stdio.Terminal {
 		attach = s.attachTerminal
@@ -50,7 +51,7 @@ func connect(stdio Stdio, uid, gid int, start func(runc.IO, runc.ConsoleSocket) 
 	}
 	if err != nil {
 		s.close()
-		return nil, err
+		return err
 	}
 	if stdin != nil {
 		go func() {
@@ -64,7 +65,7 @@ func connect(stdio Stdio, uid, gid int, start func(runc.IO, runc.ConsoleSocket) 
 		s.outputs.Wait()
 		close(s.drained)
 	}()
-	return s, nil
+	return nil
 }
 
 // processEnds are the shim's ends of what a process has as its streams.
@@ -151,15 +152,16 @@ func (s *streams) openOutput(fifo string) (*os.File, error) {
 	if fifo == "" {
 		return nil, nil
 	}
-	for deadline := time.Now().Add(readerTimeout); ; time.Sleep(time.Millisecond) {
+	for ; !isClosed(s.callerGone); time.Sleep(time.Millisecond) {
 		probe, err := unix.Open(fifo, unix.O_WRONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 		if err == nil {
 			defer unix.Close(probe)
 			return s.open(fifo, os.O_RDWR)
-		} else if !errors.Is(err, unix.ENXIO) || time.Now().After(deadline) {
+		} else if !errors.Is(err, unix.ENXIO) {
 			return nil, &os.PathError{Op: "open", Path: fifo, Err: err}
 		}
 	}
+	return nil, errCallerGone
 }
 
 func (s *streams) copyOutput(fifo *os.File, from io.Reader) {
@@ -172,7 +174,7 @@ func (s *streams) copyOutput(fifo *os.File, from io.Reader) {
 	s.outputs.Go(func() {
 		_, _ = io.Copy(fifo, from) // A terminal ends with an error.
 		// If containerd is away, the kernel would drop what is left in a FIFO that no one holds.
-		for pause := 100 * time.Microsecond; hasData(fifo); pause = min(2*pause, 100*time.Millisecond) {
+		for pause := 100 * time.Microsecond; s.keep && hasData(fifo); pause = min(2*pause, 100*time.Millisecond) {
 			time.Sleep(pause)
 		}
 		fifo.Close()
