@@ -82,7 +82,6 @@ func run(args []string) error {
 		return daemons.Run(ctx, n, supervisor)
 	case nodefs.Containerd:
 		go idle.ReleaseMemory(ctx, idle.MemoryOptions{Bursts: true})
-		go idle.ReduceWakeups(ctx, idle.WakeupOptions{OneCore: true}) // Pods would inherit a timer slack.
 		if err := cni.Install(n); err != nil {
 			return err
 		}

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"path"
-	"strings"
 
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/containerd/v2/pkg/sys"
@@ -14,8 +12,6 @@ import (
 	"github.com/containerd/plugin"
 	"github.com/containerd/plugin/registry"
 	"google.golang.org/grpc"
-
-	"kelp/internal/sys/idle"
 )
 
 // apiServer serves containerd's API and CRI. It stands in for upstream's
@@ -35,7 +31,6 @@ func registerAPI(interceptors ...grpc.UnaryServerInterceptor) {
 		InitFn: func(ic *plugin.InitContext) (any, error) {
 			s := ic.Config.(*apiServer)
 			s.grpc = grpc.NewServer(
-				grpc.UnaryInterceptor(wakeForWork),
 				grpc.ChainUnaryInterceptor(interceptors...),
 				grpc.MaxRecvMsgSize(defaults.DefaultMaxRecvMsgSize),
 				grpc.MaxSendMsgSize(defaults.DefaultMaxSendMsgSize),
@@ -54,15 +49,6 @@ func registerAPI(interceptors ...grpc.UnaryServerInterceptor) {
 			return s, nil
 		},
 	})
-}
-
-// wakeForWork ends the idle state at any call but those with which the kubelet polls.
-func wakeForWork(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	method := path.Base(info.FullMethod)
-	if !strings.HasPrefix(method, "List") && !strings.HasSuffix(method, "Status") && method != "Version" && method != "ImageFsInfo" {
-		idle.Wake()
-	}
-	return handler(ctx, request)
 }
 
 // Start begins to serve.
