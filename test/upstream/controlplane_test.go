@@ -30,6 +30,10 @@ func TestTheAPIServersStart(t *testing.T) {
 	r = relies(t, kelpsControlPlane+"accounts.go", "the controller manager makes its controllers' accounts through its config's client")
 	r.in(kubernetes+"cmd/kube-controller-manager/app", "createClientBuilders").has("clientbuilder.NewDynamicClientBuilder(", "c.Client.CoreV1(),", "metav1.NamespaceSystem)")
 
+	r = relies(t, kelpsControlPlane+"nodes.go", "the TTL controller gives a small cluster's nodes 0, and corrects only another value")
+	r.in(kubernetes+"pkg/controller/ttl", "ttlBoundaries").has("{sizeMin: 0, sizeMax: 100, ttlSeconds: 0}")
+	r.in(kubernetes+"pkg/controller/ttl", "Controller.updateNodeIfNeeded").has("if ok && currentTTL == desiredTTL { return nil }")
+
 	r = relies(t, kelpsControlPlane+"openapi.go", "with SkipOpenAPIInstallation, the server builds no OpenAPI document")
 	r.in(apiServer+"server", "GenericAPIServer.PrepareRun").has("!s.skipOpenAPIInstallation {", ".InstallV2(", "!s.skipOpenAPIInstallation {", ".InstallV3(")
 

@@ -51,6 +51,11 @@ func nodePatch(n *plan.Node, node *corev1.Node) []byte {
 				delete(annotations, member.EndpointAnnotation) // The node keeps it current.
 			}
 		}
+		// The TTL controller would write this just as the new node's taint is lifted,
+		// and that write would then wait 100 to 200 ms for its next try.
+		if !n.Role.HasJoined() && node.Annotations[corev1.ObjectTTLAnnotationKey] == "" {
+			annotations[corev1.ObjectTTLAnnotationKey] = "0"
+		}
 	}
 	dropPresent := func(wanted, present map[string]string) {
 		maps.DeleteFunc(wanted, func(key, value string) bool { had, ok := present[key]; return ok && had == value })
