@@ -122,10 +122,6 @@ func (l *lab) checkAll(ctx context.Context) error {
 	return nil
 }
 
-func (l *lab) deletePods(ctx context.Context) error {
-	return kube.Clear(ctx, l.api.Pods(metav1.NamespaceDefault))
-}
-
 // inPod runs a script with the addresses as its arguments.
 func (l *lab) inPod(ctx context.Context, pod, script string, addresses ...string) error {
 	ctx, cancel := context.WithTimeout(ctx, kube.Patience)

@@ -49,11 +49,10 @@ func run(ctx context.Context, env harness.Env) error {
 		step(fmt.Sprintf("To %d Services", (i+1)**services/steps), func() error { return l.addServices(ctx, *services/steps) })
 	}
 	step("One more Service, of all pods", func() error { return l.addLastService(ctx, "all", everyPod) })
-	if err == nil {
-		err = l.checkAll(ctx)
+	if err != nil {
+		return err
 	}
-	step("Delete the pods", func() error { return l.deletePods(ctx) })
-	return err
+	return l.checkAll(ctx)
 }
 
 // measure prints a row: what the work took, and then what the cluster uses at rest.
