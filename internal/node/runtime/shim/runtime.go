@@ -38,7 +38,7 @@ func (p *pod) run(verb string, command func(*runc.Runc) error) error {
 func (p *pod) runLogged(verb string, c *container, exec string, command func(*runc.Runc) error) error {
 	return p.run(verb, func(r *runc.Runc) error {
 		r.Log, r.LogFormat = filepath.Join(c.Bundle, verb+exec+".log"), runc.JSON
-		defer os.Remove(r.Log)
+		defer func() { _ = os.Remove(r.Log) }()
 		err := command(r)
 		if err == nil {
 			return nil
