@@ -13,7 +13,6 @@ import (
 
 	"kelp/bench/harness"
 	"kelp/bench/kube"
-	"kelp/test/images"
 	"kelp/test/testhost"
 )
 
@@ -38,18 +37,7 @@ func newLab(ctx context.Context, env harness.Env) (*lab, error) {
 	if err != nil {
 		return nil, err
 	}
-	archive, err := images.Toolbox.Archive(ctx, images.OCIArchive, image)
-	if err != nil {
-		return nil, err
-	}
-	if err := user.CopyFile(archive, "image.tar"); err != nil {
-		return nil, err
-	}
-	kubeconfig, err := user.Run(ctx, "sh", "-ec", "mkdir switch; kelp up --mount ~/switch:/mnt/switch >&2; kelp image load image.tar >&2; kelp kubeconfig")
-	if err != nil {
-		return nil, err
-	}
-	api, err := kube.Connect(user, kubeconfig)
+	api, err := kube.Up(ctx, user, "mkdir switch; kelp up --mount ~/switch:/mnt/switch", image)
 	return &lab{user, api, time.Now()}, err
 }
 

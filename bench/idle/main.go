@@ -17,7 +17,6 @@ import (
 	"kelp/bench/gauge"
 	"kelp/bench/harness"
 	"kelp/bench/kube"
-	"kelp/test/images"
 	"kelp/test/testhost"
 )
 
@@ -86,22 +85,11 @@ func run(ctx context.Context, env harness.Env) error {
 }
 
 func up(ctx context.Context, env harness.Env) (*testhost.User, typedcorev1.PodInterface, error) {
-	archive, err := images.Toolbox.Archive(ctx, images.DockerArchive, image)
-	if err != nil {
-		return nil, nil, err
-	}
 	user, err := env.AddUser("laptop", testhost.UserOptions{})
-	if err == nil {
-		err = user.CopyFile(archive, "image.tar")
-	}
 	if err != nil {
 		return nil, nil, err
 	}
-	kubeconfig, err := user.Run(ctx, "sh", "-ec", "kelp up >&2; kelp image load image.tar >&2; kelp kubeconfig")
-	if err != nil {
-		return nil, nil, err
-	}
-	api, err := kube.Connect(user, kubeconfig)
+	api, err := kube.Up(ctx, user, "kelp up", image)
 	if err != nil {
 		return nil, nil, err
 	}

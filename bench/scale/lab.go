@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -14,7 +13,6 @@ import (
 
 	"kelp/bench/harness"
 	"kelp/bench/kube"
-	"kelp/test/images"
 	"kelp/test/testhost"
 )
 
@@ -36,23 +34,15 @@ type lab struct {
 }
 
 func up(ctx context.Context, env harness.Env) (*lab, error) {
-	archive, err := images.Toolbox.Archive(ctx, images.DockerArchive, image)
-	if err != nil {
-		return nil, err
-	}
 	user, err := env.AddUser("server", testhost.UserOptions{})
 	if err != nil {
 		return nil, err
 	}
 	config := fmt.Sprintf("apiVersion: kelp/v1\nnodes: %d\nkubelet: {config: {maxPods: %d}}\n", *nodes, podsPerNode)
-	if err := errors.Join(user.CopyFile(archive, "image.tar"), user.WriteFile("kelp.yaml", config, 0o600)); err != nil {
+	if err := user.WriteFile("kelp.yaml", config, 0o600); err != nil {
 		return nil, err
 	}
-	kubeconfig, err := user.Run(ctx, "sh", "-ec", "kelp up --config kelp.yaml >&2; kelp image load image.tar >&2; kelp kubeconfig")
-	if err != nil {
-		return nil, err
-	}
-	api, err := kube.Connect(user, kubeconfig)
+	api, err := kube.Up(ctx, user, "kelp up --config kelp.yaml", image)
 	return &lab{user: user, api: api, clients: map[string]string{}}, err
 }
 

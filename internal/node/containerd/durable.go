@@ -25,6 +25,7 @@ import (
 	"kelp/internal/node/containerd/image"
 	"kelp/internal/node/containerd/layer"
 	"kelp/internal/node/containerd/store"
+	"kelp/internal/node/containerd/task"
 	"kelp/internal/sys/atomicfile"
 	"kelp/internal/sys/health"
 )
@@ -43,7 +44,7 @@ func newStore(n *plan.Node) *store.Store {
 		if err := s.Open(ic.Context, db); err != nil {
 			return nil, err
 		}
-		return db, image.ForgetCutPulls(namespaces.WithNamespace(ic.Context, "k8s.io"), metadata.NewImageStore(db))
+		return db, image.ForgetCutPulls(namespaces.WithNamespace(ic.Context, task.Namespace), metadata.NewImageStore(db))
 	})
 	wrap(uri(plugins.DiffPlugin, "walking"), func(ic *plugin.InitContext, upstream diff.Comparer) (any, error) {
 		db, err := single[*metadata.DB](ic, plugins.MetadataPlugin)

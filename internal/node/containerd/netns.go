@@ -12,6 +12,7 @@ import (
 	"github.com/containerd/log"
 	"github.com/containerd/plugin"
 
+	"kelp/internal/node/containerd/task"
 	"kelp/internal/node/runtime/podusers"
 )
 
@@ -31,7 +32,7 @@ func removeStrayNetns(ctx context.Context, store sandbox.Store) error {
 	if err != nil || len(stray) == 0 {
 		return err
 	}
-	sandboxes, err := store.List(namespaces.WithNamespace(ctx, "k8s.io"))
+	sandboxes, err := store.List(namespaces.WithNamespace(ctx, task.Namespace))
 	if err != nil {
 		return err
 	}

@@ -1,9 +1,9 @@
 package controlplane
 
 import (
-	"reflect"
-
 	"github.com/emicklei/go-restful/v3"
+
+	"kelp/internal/sys/private"
 )
 
 // dropRouteExpressions frees the regular expression that go-restful compiles for each of
@@ -13,9 +13,7 @@ func dropRouteExpressions(apis *restful.Container) {
 	for _, api := range apis.RegisteredWebServices() {
 		routes := api.Routes()
 		for i := range routes {
-			if field := reflect.ValueOf(&routes[i]).Elem().FieldByName("pathExpr"); field.IsValid() {
-				reflect.NewAt(field.Type(), field.Addr().UnsafePointer()).Elem().SetZero()
-			}
+			private.Value(&routes[i], "pathExpr").SetZero()
 		}
 	}
 }

@@ -2,16 +2,15 @@ package kubelet
 
 import (
 	"context"
-	"fmt"
-	"reflect"
 	"time"
-	"unsafe"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/kubernetes/pkg/kubelet"
 	"k8s.io/kubernetes/pkg/kubelet/volumemanager"
 	"k8s.io/kubernetes/pkg/kubelet/volumemanager/populator"
 	volumeutil "k8s.io/kubernetes/pkg/volume/util"
+
+	"kelp/internal/sys/private"
 )
 
 const (
@@ -26,7 +25,7 @@ const (
 // kelp takes the sleeps out of the first two, and has them wait in calls that they make once a pass.
 func mountPromptly(deps *kubelet.Dependencies) {
 	deps.Options = append(deps.Options, func(k *kubelet.Kubelet) {
-		manager := private[volumemanager.VolumeManager](k, "volumeManager")
+		manager := private.Field[volumemanager.VolumeManager](k, "volumeManager")
 		*manager = newPromptMounts(*manager)
 	})
 }
@@ -39,19 +38,19 @@ type promptMounts struct {
 
 func newPromptMounts(upstream volumemanager.VolumeManager) *promptMounts {
 	m := &promptMounts{upstream, make(wakeup, 1), make(wakeup, 1)}
-	first := field(upstream, "desiredStateOfWorldPopulator").Interface()
-	pods := private[populator.PodManager](first, "podManager")
+	first := private.Value(upstream, "desiredStateOfWorldPopulator").Interface()
+	pods := private.Field[populator.PodManager](first, "podManager")
 	*pods = &pacedPods{PodManager: *pods, mounts: m}
 
-	second := field(upstream, "reconciler").Interface()
-	hasAddedPods := private[func() bool](second, "populatorHasAddedPods")
+	second := private.Value(upstream, "reconciler").Interface()
+	hasAddedPods := private.Field[func() bool](second, "populatorHasAddedPods")
 	ask := *hasAddedPods
 	*hasAddedPods = func() bool {
 		m.populated.await(emptyPeriod) // The first loop may hang in a call to the API.
 		return ask()
 	}
 	for _, loop := range []any{first, second} {
-		*private[time.Duration](loop, "loopSleepDuration") = time.Nanosecond
+		*private.Field[time.Duration](loop, "loopSleepDuration") = time.Nanosecond
 	}
 	return m
 }
@@ -78,9 +77,8 @@ func (p *pacedPods) GetPods() []*corev1.Pod {
 // or until it would look again. That look still decides.
 func (m *promptMounts) WaitForAttachAndMount(ctx context.Context, pod *corev1.Pod) error {
 	mounts, devices, _ := volumeutil.GetPodVolumeNames(pod, false)
-	missing := func() bool {
-		return len(m.GetMountedVolumesForPod(volumeutil.GetUniquePodName(pod))) < len(mounts.Union(devices))
-	}
+	name, wanted := volumeutil.GetUniquePodName(pod), len(mounts.Union(devices))
+	missing := func() bool { return len(m.GetMountedVolumesForPod(name)) < wanted }
 	// A volume needs one pass to count as attached, and another to be mounted. The
 	// passes and the looks come ever more slowly, since a hundred pods may be waiting.
 	for began, nextPass := time.Now(), time.Duration(0); missing() && ctx.Err() == nil && time.Since(began) < mountPeriod; {
@@ -110,15 +108,3 @@ func (w wakeup) await(limit time.Duration) {
 	case <-time.After(limit):
 	}
 }
-
-// field returns an unexported field of the struct to which object points. It panics if
-// upstream has renamed the field, so no node starts with such a version.
-func field(object any, name string) reflect.Value {
-	f := reflect.ValueOf(object).Elem().FieldByName(name)
-	if !f.IsValid() {
-		panic(fmt.Sprintf("%T has no field %s", object, name))
-	}
-	return reflect.NewAt(f.Type(), unsafe.Pointer(f.UnsafeAddr())).Elem()
-}
-
-func private[T any](object any, name string) *T { return field(object, name).Addr().Interface().(*T) }

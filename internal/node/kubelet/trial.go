@@ -33,7 +33,7 @@ func StartTrials(ctx context.Context, n *plan.Node) (result func() error) {
 	if _, err := os.Stat(triedFile); !errors.Is(err, fs.ErrNotExist) {
 		return func() error { return err }
 	}
-	// The kubelet's settings are not read yet, and a shim needs some limit.
+	// The kubelet's settings are not read yet, and a container needs some limit.
 	if err := pidlimit.Store(n, pidlimit.Default(n)); err != nil {
 		return func() error { return err }
 	}

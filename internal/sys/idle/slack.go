@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"kelp/internal/sys/threads"
 )
 
 // setTimerSlack sets the slack of every thread. It goes through /proc, because
@@ -19,22 +21,17 @@ func setTimerSlack(slack time.Duration) {
 	// A thread may always change its own slack, so this one comes last.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	done := map[string]bool{strconv.Itoa(unix.Gettid()): true}
-	// A thread that starts meanwhile may inherit the old slack.
-	for more := true; more; {
-		more = false
-		threads, err := os.ReadDir("/proc/self/task")
-		if err != nil {
-			return
+	own := unix.Gettid()
+	if threads.Each(os.Getpid(), func(tid int) error {
+		if tid == own {
+			return nil
 		}
-		for _, thread := range threads {
-			if id := thread.Name(); !done[id] {
-				done[id], more = true, true
-				if err := os.WriteFile("/proc/"+id+"/timerslack_ns", strconv.AppendInt(nil, int64(slack), 10), 0); errors.Is(err, fs.ErrPermission) {
-					return
-				}
-			}
+		err := os.WriteFile("/proc/"+strconv.Itoa(tid)+"/timerslack_ns", strconv.AppendInt(nil, int64(slack), 10), 0)
+		if errors.Is(err, fs.ErrPermission) {
+			return err
 		}
+		return nil // It may have ended.
+	}) == nil {
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(slack), 0, 0, 0)
 	}
-	_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(slack), 0, 0, 0)
 }

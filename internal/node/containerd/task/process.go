@@ -55,7 +55,9 @@ func (p *process) end(exit shim.Exit) {
 }
 
 // State implements runtime.Process. It does not wake the shim.
-func (p *process) State(context.Context) (runtime.State, error) {
+func (p *process) State(context.Context) (runtime.State, error) { return p.state(), nil }
+
+func (p *process) state() runtime.State {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s := runtime.State{
@@ -70,11 +72,6 @@ func (p *process) State(context.Context) (runtime.State, error) {
 			s.Status = runtime.RunningStatus
 		}
 	}
-	return s, nil
-}
-
-func (p *process) state(ctx context.Context) runtime.State {
-	s, _ := p.State(ctx)
 	return s
 }
 
@@ -82,7 +79,7 @@ func (p *process) state(ctx context.Context) runtime.State {
 func (p *process) Wait(ctx context.Context) (*runtime.Exit, error) {
 	select {
 	case <-p.ended:
-		return &runtime.Exit{Pid: p.state(ctx).Pid, Status: uint32(p.exit.Status), Timestamp: p.exit.Time}, nil
+		return &runtime.Exit{Pid: p.state().Pid, Status: uint32(p.exit.Status), Timestamp: p.exit.Time}, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
@@ -90,7 +87,7 @@ func (p *process) Wait(ctx context.Context) (*runtime.Exit, error) {
 
 // Kill implements runtime.Process.
 func (p *process) Kill(ctx context.Context, signal uint32, all bool) error {
-	if p.state(ctx).Pid == 0 {
+	if p.state().Pid == 0 {
 		return fmt.Errorf("process not created: %w", errdefs.ErrFailedPrecondition)
 	}
 	err := p.pod.Signal(ctx, p.target, int(signal), all)
@@ -113,7 +110,7 @@ func (p *process) ResizePty(ctx context.Context, size runtime.ConsoleSize) error
 func (p *process) CloseIO(ctx context.Context) error { return p.pod.CloseStdin(ctx, p.target) }
 
 func (p *process) delete(ctx context.Context) (*runtime.Exit, error) {
-	if p.state(ctx).Status == runtime.RunningStatus {
+	if p.state().Status == runtime.RunningStatus {
 		return nil, fmt.Errorf("cannot delete a running process: %w", errdefs.ErrFailedPrecondition)
 	} else if err := p.pod.Delete(ctx, p.target); err != nil {
 		return nil, err

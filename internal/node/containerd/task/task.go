@@ -40,7 +40,7 @@ func (t *task) ID() string { return t.target.Container }
 func (t *task) Namespace() string { return Namespace }
 
 // PID implements runtime.Task.
-func (t *task) PID(ctx context.Context) (uint32, error) { return t.state(ctx).Pid, nil }
+func (t *task) PID(context.Context) (uint32, error) { return t.state().Pid, nil }
 
 // Start implements runtime.Task.
 func (t *task) Start(ctx context.Context) error {
@@ -63,8 +63,8 @@ func (t *task) Pids(ctx context.Context) (all []runtime.ProcessInfo, _ error) {
 }
 
 // Exec implements runtime.Task. The shim hears of the command only when it starts.
-func (t *task) Exec(ctx context.Context, id string, opts runtime.ExecOpts) (runtime.ExecProcess, error) {
-	if t.state(ctx).Status == runtime.StoppedStatus {
+func (t *task) Exec(_ context.Context, id string, opts runtime.ExecOpts) (runtime.ExecProcess, error) {
+	if t.state().Status == runtime.StoppedStatus {
 		return nil, fmt.Errorf("cannot exec in a stopped container: %w", errdefs.ErrFailedPrecondition)
 	}
 	c := &command{task: t, spec: opts.Spec.GetValue(), process: process{

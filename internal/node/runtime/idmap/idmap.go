@@ -39,7 +39,7 @@ func NewNamespace(b idblock.Block, kind string) (*os.File, error) {
 	}
 	defer func() {
 		_ = holder.Process.Kill()
-		_ = holder.Wait() // A shim's reaper may get there first.
+		_ = holder.Wait() // It fails, since it was killed.
 	}()
 	return os.Open(fmt.Sprintf("/proc/%d/ns/%s", holder.Process.Pid, kind))
 }

@@ -103,7 +103,7 @@ func CPUsOf(bundle string) CPUs {
 	return parseCPUs(string(text))
 }
 
-// Files are those that a shim has made for one container.
+// Files are those that were made for one container.
 type Files struct {
 	dir   string
 	texts map[string]string

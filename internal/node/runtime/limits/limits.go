@@ -1,5 +1,5 @@
 // Package limits describes a container's limits, and shows them to its programs
-// where no cgroup does. A shim mounts plain files in the places of a cgroup's, and
+// where no cgroup does. The runtime mounts plain files in the places of a cgroup's, and
 // the node's monitor keeps them up to date.
 package limits
 
@@ -37,7 +37,7 @@ func (l Limits) With(r *specs.LinuxResources) Limits {
 	return l
 }
 
-// Of returns the limits in a spec that no shim has rewritten.
+// Of returns the limits in a spec that has not been fitted to the node.
 func Of(s *specs.Spec) Limits {
 	if s.Linux == nil {
 		return Limits{}

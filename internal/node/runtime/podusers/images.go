@@ -25,7 +25,7 @@ const copyLife = 10 * time.Minute
 
 // snapshotter makes the roots of containers with user namespaces. Upstream
 // would ID-map an image's layers, which lie on the host's disk and so cannot be.
-// Here the shim maps the overlay above them, or where the kernel is too old for
+// Here package remap maps the overlay above them, or where the kernel is too old for
 // that, each block gets a copy of the image.
 type snapshotter struct {
 	snapshots.Snapshotter

@@ -6,10 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"kelp/internal/sys/threads"
 )
 
 const (
@@ -41,23 +42,12 @@ func lower(pid int, nice int32) error {
 			return os.NewSyscallError("prlimit", err)
 		}
 	}
-	// A thread that is not lowered yet may start another.
-	for done, more := map[int]bool{}, true; more; {
-		threads, err := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
-		if err != nil {
+	return threads.Each(pid, func(tid int) error {
+		if err := lowerThread(tid, nice); !errors.Is(err, unix.ESRCH) {
 			return err
 		}
-		more = false
-		for _, thread := range threads {
-			if tid, _ := strconv.Atoi(thread.Name()); !done[tid] {
-				done[tid], more = true, true
-				if err := lowerThread(tid, nice); err != nil && !errors.Is(err, unix.ESRCH) {
-					return err
-				}
-			}
-		}
-	}
-	return nil
+		return nil
+	})
 }
 
 func lowerThread(tid int, nice int32) error {

@@ -14,7 +14,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"os/signal"
 	"runtime/debug"
 	"syscall"
 
@@ -102,7 +101,8 @@ func serve(ctx context.Context, runtime string) error {
 	return nil
 }
 
-// hangUp returns a channel that is closed once either side has closed conn.
+// hangUp returns a channel that is closed once either side has closed conn. Unlike
+// unixsock.OnHangup, it takes no thread, which the shim would keep for the rest of its life.
 func hangUp(conn net.Conn) <-chan struct{} {
 	closed := make(chan struct{})
 	go func() {
@@ -117,13 +117,7 @@ func hangUp(conn net.Conn) <-chan struct{} {
 // adoptOrphans makes this process the parent of those that the runtime leaves behind,
 // and has the reaper report the exit of every child.
 func adoptOrphans() error {
-	children := make(chan os.Signal, 1)
-	signal.Notify(children, unix.SIGCHLD)
-	go func() {
-		for range children {
-			_ = reaper.Reap() // The next signal tries again.
-		}
-	}()
+	tracer.ReapChildren()
 	runc.Monitor = reaper.Default
 	return os.NewSyscallError("prctl", unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 }

@@ -37,17 +37,15 @@ type streams struct {
 
 // connect calls start with the pipes or the socket for a terminal, and then begins to copy.
 func (s *streams) connect(stdio Stdio, uid, gid int, start func(runc.IO, runc.ConsoleSocket) error) error {
-	attach := s.attachPipes
-	if stdio.Terminal {
-		attach = s.attachTerminal
-	}
 	stdin, inErr := s.openInput(stdio.Stdin)
 	stdout, outErr := s.openOutput(stdio.Stdout)
 	stderr, errErr := s.openOutput(stdio.Stderr)
 	err := errors.Join(inErr, outErr, errErr)
 	var ends processEnds
-	if err == nil {
-		ends, err = attach(stdio, uid, gid, start)
+	if err == nil && stdio.Terminal {
+		ends, err = s.attachTerminal(start)
+	} else if err == nil {
+		ends, err = s.attachPipes(stdio, uid, gid, start)
 	}
 	if err != nil {
 		s.close()
@@ -100,7 +98,7 @@ var terminals = sync.OnceValues(func() (*console.Epoller, error) {
 	return poller, err
 })
 
-func (s *streams) attachTerminal(_ Stdio, _, _ int, start func(runc.IO, runc.ConsoleSocket) error) (none processEnds, _ error) {
+func (s *streams) attachTerminal(start func(runc.IO, runc.ConsoleSocket) error) (none processEnds, _ error) {
 	poller, err := terminals()
 	if err != nil {
 		return none, err

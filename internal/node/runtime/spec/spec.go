@@ -1,6 +1,6 @@
 // Package spec rewrites the OCI specs that containerd makes, so that a runtime
 // can carry them out in a rootless node. Each rewrite is a pure function, and
-// a shim applies those that its runtime needs.
+// each runtime gets those that it needs.
 package spec
 
 import (

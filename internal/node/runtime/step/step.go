@@ -1,4 +1,4 @@
-// Package step is runc for a build's steps. It fits each spec to the node as the shim does
+// Package step is runc for a build's steps. It fits each spec to the node as containerd does
 // a pod's, and on a single ID answers the step's calls about IDs and owners.
 package step
 
@@ -9,7 +9,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"os/signal"
 	"slices"
 	"syscall"
 
@@ -86,14 +85,7 @@ func askInit(ctx context.Context, args []string) (int, error) {
 }
 
 func runWithOneID(ctx context.Context, bundle string, s *specs.Spec, args []string) (int, error) {
-	// The tracer waits for its process as a shim does.
-	children := make(chan os.Signal, 1)
-	signal.Notify(children, syscall.SIGCHLD)
-	go func() {
-		for range children {
-			_ = reaper.Reap() // The next signal tries again.
-		}
-	}()
+	tracer.ReapChildren()
 	var t tracer.Tracer
 	ids, err := singleid.Fit(s.Root.Path, s, &t)
 	if err != nil {

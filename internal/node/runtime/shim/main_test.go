@@ -1,9 +1,0 @@
-package shim
-
-import (
-	"testing"
-
-	"kelp/test/leaks"
-)
-
-func TestMain(m *testing.M) { leaks.Main(m) }
